@@ -1,0 +1,212 @@
+/* c[batch, row, column] = the sum over depth of a[batch, row, depth] * b[batch, depth, column],
+   for elements of type T.
+
+   Batch, row and depth may each stand for several strided axes, which become small tables of
+   offsets. So this is a matrix product in any layout, and also a direct convolution: a row is a
+   pixel, a depth is a tap and a channel, and `a` is read where it lies. */
+#include "kernel.h"
+
+#define LANES ((int)(VECTOR_BYTES / sizeof(T)))
+#define TILE_COLUMNS (TILE_VECTORS * LANES)
+typedef T Vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(T))));
+typedef T Quad __attribute__((vector_size(4 * sizeof(T)), aligned(sizeof(T))));
+
+enum { A, B, C };
+typedef struct { i64 size, stride[3]; } Axis;
+typedef struct { i64 rank, size; Axis axes[]; } Index;
+typedef struct { i64 size, count; } Blocks;
+
+typedef struct {
+    i64 columns, b_column_stride; /* Columns are contiguous in c. */
+    i64 c_part_stride;            /* Each part of a split depth writes a partial sum of its own. */
+    i64 depth_block;
+    Blocks parts, row_blocks, column_blocks;
+    /* The Index of batch, of row and of depth follow. */
+} Layout;
+
+typedef struct {
+    T panels[MAX_DEPTH_BLOCK * MAX_COLUMN_BLOCK];
+    i64 a_rows[MAX_ROW_BLOCK + TILE_ROWS], c_rows[MAX_ROW_BLOCK];
+    i64 a_depths[MAX_DEPTH_BLOCK], b_depths[MAX_DEPTH_BLOCK];
+} Scratch;
+_Static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "a block must fit a thread's scratch");
+
+INLINE const Index *next_index(const Index *index) {
+    return (const Index *)(index->axes + index->rank);
+}
+
+OUT_OF_LINE void list_offsets(const Index *index, int operand, i64 first, i64 count, i64 *offsets) {
+    const Axis *inner = index->axes + index->rank - 1;
+    for (i64 done = 0; done < count;) {
+        i64 start = 0, rest = first + done;
+        for (const Axis *axis = inner; axis >= index->axes; rest /= axis->size, axis--)
+            start += rest % axis->size * axis->stride[operand];
+        i64 run = least(count - done, inner->size - (first + done) % inner->size);
+        for (i64 i = 0, stride = inner->stride[operand]; i < run; i++)
+            offsets[done++] = start + i * stride;
+    }
+}
+
+/* The vectors in a panel that has `columns` columns left to cover. */
+INLINE int panel_vectors(i64 columns) {
+    return columns <= LANES ? 1 : columns <= 2 * LANES ? 2 : TILE_VECTORS;
+}
+
+INLINE void transpose_quads(T *to, i64 to_stride, const T *from, i64 from_stride) {
+    Quad in[4], mixed[4];
+    UNROLL for (int i = 0; i < 4; i++) in[i] = *(const Quad *)(from + i * from_stride);
+    UNROLL for (int i = 0; i < 4; i += 2) {
+        mixed[i] = (Quad){in[i][0], in[i + 1][0], in[i][1], in[i + 1][1]};
+        mixed[i + 1] = (Quad){in[i][2], in[i + 1][2], in[i][3], in[i + 1][3]};
+    }
+    UNROLL for (int i = 0; i < 2; i++) {
+        Quad low = mixed[i], high = mixed[i + 2];
+        *(Quad *)(to + 2 * i * to_stride) = (Quad){low[0], low[1], high[0], high[1]};
+        *(Quad *)(to + (2 * i + 1) * to_stride) = (Quad){low[2], low[3], high[2], high[3]};
+    }
+}
+
+OUT_OF_LINE void pack_strided_panel(T *panel, const T *b, const i64 *depths, i64 depth,
+                                    i64 columns, i64 stride) {
+    const int vectors = panel_vectors(columns), width = vectors * LANES;
+    if (columns < width)
+        for (i64 i = 0; i < depth * vectors; i++) ((Vector *)panel)[i] = (Vector){0};
+    for (i64 k = 0; k < depth;) {
+        int adjacent = k + 4 <= depth;
+        for (int i = 1; adjacent && i < 4; i++) adjacent = depths[k + i] == depths[k] + i;
+        i64 j = 0, end = k + (adjacent ? 4 : 1);
+        for (; adjacent && j + 4 <= columns; j += 4)
+            transpose_quads(panel + k * width + j, width, b + depths[k] + j * stride, stride);
+        for (; k < end; k++)
+            for (i64 rest = j; rest < columns; rest++)
+                panel[k * width + rest] = b[depths[k] + rest * stride];
+    }
+}
+
+/* Copies a block of b into panels, each TILE_COLUMNS wide and contiguous along depth. */
+static void pack(T *panels, const T *b, const i64 *depths, i64 depth, i64 columns, i64 stride) {
+    const i64 whole = stride == 1 ? columns - columns % TILE_COLUMNS : 0;
+    for (i64 k = 0; k < depth; k++) /* Row by row, the order in which b lies in memory. */
+        for (i64 j = 0; j < whole; j += TILE_COLUMNS)
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+                ((Vector *)(panels + j * depth))[k * TILE_VECTORS + v] =
+                    ((const Vector *)(b + depths[k] + j))[v];
+    for (i64 j = whole; j < columns; j += TILE_COLUMNS)
+        pack_strided_panel(panels + j * depth, b + j * stride, depths, depth,
+                           least(TILE_COLUMNS, columns - j), stride);
+}
+
+typedef struct {
+    const T *a, *panel;
+    T *c;
+    const i64 *a_rows, *c_rows, *a_depths;
+    i64 rows, columns, depth;
+    int accumulate;
+} Tile;
+
+OUT_OF_LINE void store_partial_tile(const Tile *tile, const T *sums) {
+    for (i64 i = 0; i < tile->rows; i++) {
+        T *c = tile->c + tile->c_rows[i];
+        const T *row = sums + i * TILE_COLUMNS;
+        i64 j = 0;
+        for (; j + LANES <= tile->columns; j += LANES) {
+            Vector *out = (Vector *)(c + j), sum = *(const Vector *)(row + j);
+            *out = tile->accumulate ? *out + sum : sum;
+        }
+        for (; j < tile->columns; j++) c[j] = tile->accumulate ? c[j] + row[j] : row[j];
+    }
+}
+
+/* With `rows` and `vectors` known at compile time, the sums stay in registers. */
+INLINE void multiply_tile(const Tile *tile, const int rows, const int vectors) {
+    Vector sums[TILE_ROWS][TILE_VECTORS];
+    const T *a[TILE_ROWS];
+    UNROLL for (int i = 0; i < rows; i++) {
+        a[i] = tile->a + tile->a_rows[i];
+        __asm__("" : "+r"(a[i])); /* Keeps GCC from redoing that sum at every depth. */
+        UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = (Vector){0};
+    }
+    const Vector *b = (const Vector *)tile->panel;
+    for (const i64 *k = tile->a_depths, *end = k + tile->depth; k < end; k++, b += vectors)
+        UNROLL for (int i = 0; i < rows; i++)
+            UNROLL for (int v = 0; v < vectors; v++) sums[i][v] += a[i][*k] * b[v];
+
+    if (tile->rows == rows && tile->columns == vectors * LANES) {
+        const int accumulate = tile->accumulate;
+        UNROLL for (int i = 0; i < rows; i++) {
+            Vector *c = (Vector *)(tile->c + tile->c_rows[i]);
+            UNROLL for (int v = 0; v < vectors; v++)
+                c[v] = accumulate ? c[v] + sums[i][v] : sums[i][v];
+        }
+    } else {
+        Vector spilled[TILE_ROWS][TILE_VECTORS];
+        UNROLL for (int i = 0; i < rows; i++)
+            UNROLL for (int v = 0; v < vectors; v++) spilled[i][v] = sums[i][v];
+        store_partial_tile(tile, (const T *)spilled);
+    }
+}
+
+#define DEFINE_TILE(name, vectors)                                                      \
+    OUT_OF_LINE void name(const Tile *tile) {                                           \
+        if (tile->rows > TILE_ROWS / 2) multiply_tile(tile, TILE_ROWS, vectors);        \
+        else multiply_tile(tile, TILE_ROWS / 2, vectors);                               \
+    }
+DEFINE_TILE(multiply_one_vector, 1)
+DEFINE_TILE(multiply_two_vectors, 2)
+DEFINE_TILE(multiply_full_width, TILE_VECTORS)
+
+static void multiply_block(Tile tile, const Scratch *s, T *c, i64 rows, i64 columns) {
+    for (i64 i = 0; i < rows; i += TILE_ROWS) {
+        tile.rows = least(TILE_ROWS, rows - i);
+        tile.a_rows = s->a_rows + i, tile.c_rows = s->c_rows + i;
+        for (i64 j = 0; j < columns; j += TILE_COLUMNS) {
+            tile.columns = least(TILE_COLUMNS, columns - j);
+            tile.panel = s->panels + j * tile.depth, tile.c = c + j;
+            const int vectors = panel_vectors(tile.columns);
+            if (vectors == TILE_VECTORS) multiply_full_width(&tile);
+            else if (vectors == 1) multiply_one_vector(&tile);
+            else multiply_two_vectors(&tile);
+        }
+    }
+}
+
+/* Peels one coordinate off a task's number. */
+INLINE i64 take_block(Blocks blocks, i64 *task) {
+    i64 block = *task % blocks.count;
+    *task /= blocks.count;
+    return block;
+}
+
+KERNEL(contract) {
+    const Layout *layout = (const Layout *)args;
+    const Index *batch = (const Index *)(layout + 1), *row = next_index(batch);
+    const Index *depth = next_index(row);
+    const i64 first_column = take_block(layout->column_blocks, &task) * layout->column_blocks.size;
+    const i64 first_row = take_block(layout->row_blocks, &task) * layout->row_blocks.size;
+    const i64 part = take_block(layout->parts, &task);
+    const i64 columns = least(layout->column_blocks.size, layout->columns - first_column);
+    const i64 rows = least(layout->row_blocks.size, row->size - first_row);
+
+    i64 start[3];
+    for (int operand = A; operand <= C; operand++)
+        list_offsets(batch, operand, task, 1, start + operand);
+    const T *b = (const T *)operands[B] + start[B] + first_column * layout->b_column_stride;
+    T *c = (T *)operands[C] + start[C] + part * layout->c_part_stride + first_column;
+
+    Scratch *s = scratch;
+    list_offsets(row, A, first_row, rows, s->a_rows);
+    list_offsets(row, C, first_row, rows, s->c_rows);
+    /* A short last tile computes its spare rows from real memory, and drops them. */
+    for (int i = 0; i < TILE_ROWS; i++) s->a_rows[rows + i] = s->a_rows[rows - 1];
+
+    Tile tile = {.a = (const T *)operands[A] + start[A], .a_depths = s->a_depths};
+    const i64 end = least(depth->size, (part + 1) * layout->parts.size);
+    for (i64 k = part * layout->parts.size; k < end; k += tile.depth, tile.accumulate = 1) {
+        tile.depth = least(layout->depth_block, end - k);
+        list_offsets(depth, A, k, tile.depth, s->a_depths);
+        list_offsets(depth, B, k, tile.depth, s->b_depths);
+        pack(s->panels, b, s->b_depths, tile.depth, columns, layout->b_column_stride);
+        multiply_block(tile, s, c, rows, columns);
+    }
+    return 0;
+}

@@ -1,0 +1,87 @@
+/* The `math` macro of expressions.py. The float32 functions that networks lean on are written
+   for vectors and are within 4 ulp; the rest call libm lane by lane. The polynomials are
+   least-squares fits on Chebyshev nodes. */
+#pragma once
+#include "vectors.h"
+
+#define math(T, name, ...) name##_##T(__VA_ARGS__)
+
+#define UNARY(T, name, scalar) \
+    static inline T##_v name##_##T(T##_v x) { return LANEWISE(T##_v, scalar(x[l])); }
+#define BINARY(T, name, scalar) \
+    static inline T##_v name##_##T(T##_v x, T##_v y) { return LANEWISE(T##_v, scalar(x[l], y[l])); }
+#define DOUBLE(ARITY, name) ARITY(float64, name, __builtin_##name)
+#define BOTH(ARITY, name) DOUBLE(ARITY, name) ARITY(float32, name, __builtin_##name##f)
+
+DOUBLE(UNARY, exp) DOUBLE(UNARY, log) DOUBLE(UNARY, tanh) DOUBLE(UNARY, erf) DOUBLE(UNARY, fabs)
+BOTH(UNARY, sqrt) BOTH(UNARY, floor) BOTH(UNARY, ceil) BOTH(UNARY, rint)
+BOTH(UNARY, expm1) BOTH(UNARY, log1p) BOTH(UNARY, sinh) BOTH(UNARY, cosh)
+BOTH(UNARY, sin) BOTH(UNARY, cos) BOTH(UNARY, tan)
+BOTH(UNARY, asin) BOTH(UNARY, acos) BOTH(UNARY, atan)
+BOTH(BINARY, pow) BOTH(BINARY, fmod) BOTH(BINARY, atan2)
+
+OUT_OF_LINE i64 unsigned_power(i64 base, __UINT64_TYPE__ exponent) {
+    i64 result = 1;
+    for (; exponent; exponent >>= 1, base *= base)
+        if (exponent & 1) result *= base;
+    return result;
+}
+
+OUT_OF_LINE i64 signed_power(i64 base, i64 exponent) {
+    return exponent >= 0 || base == 1 || base == -1 ? unsigned_power(base, exponent) : 0;
+}
+
+#define POWERS(bits) BINARY(int##bits, ipow, signed_power) BINARY(uint##bits, ipow, unsigned_power)
+POWERS(8) POWERS(16) POWERS(32) POWERS(64)
+
+#define FLOAT(x) constant(float32, x)
+/* ln 2 in two parts, the first short enough that its product with an exponent is exact. */
+#define LN2_HIGH 0.693145751953125f
+#define LN2_LOW 1.42860682e-6f
+
+INLINE float32_v fabs_float32(float32_v x) { return (float32_v)((int32_v)x & 0x7fffffff); }
+
+INLINE float32_v with_sign_of(float32_v x, float32_v magnitude) {
+    return (float32_v)((int32_v)magnitude | ((int32_v)x & ~0x7fffffff));
+}
+
+INLINE float32_v power_of_two(int32_v n) { return (float32_v)((n + 127) << 23); }
+
+static inline float32_v exp_float32(float32_v x) {
+    x = select(float32, x > 89.0f, FLOAT(89), select(float32, x < -104.0f, FLOAT(-104), x));
+    float32_v shifted = x * 1.44269504f + 0x1.8p23f; /* The low bits now hold round(x / ln 2). */
+    float32_v whole = shifted - 0x1.8p23f, r = x - whole * LN2_HIGH - whole * LN2_LOW, r2 = r * r;
+    float32_v p = (0.00139461217f * r2 + (0.00836909873f * r + 0.0416662692f)) * r2
+                  + (0.166665166f * r + 0.5f);
+    int32_v n = (int32_v)shifted - 0x4b400000;
+    /* Two factors, so that the result can overflow and underflow but the factors cannot. */
+    return (p * r2 + r + 1.0f) * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
+}
+
+static inline float32_v log_float32(float32_v x) {
+    int32_v n = ((int32_v)x - 0x3f3504f3) >> 23; /* x = m * 2^n, with m between 1/sqrt 2 and sqrt 2 */
+    float32_v m = (float32_v)((int32_v)x - (n << 23)), whole = convert(float32, n);
+    float32_v s = (m - 1.0f) / (m + 1.0f), u = s * s; /* log m = 2 atanh s */
+    float32_v series = (((2.0f / 9) * u + 2.0f / 7) * u + 2.0f / 5) * u + 2.0f / 3;
+    float32_v result = series * u * s + whole * LN2_LOW + 2.0f * s + whole * LN2_HIGH;
+    result = select(float32, x < __builtin_inff(), result, x);
+    result = select(float32, x < 0.0f, FLOAT(__builtin_nanf("")), result);
+    return select(float32, x == 0.0f, FLOAT(-__builtin_inff()), result);
+}
+
+static inline float32_v tanh_float32(float32_v x) {
+    float32_v a = fabs_float32(x), u = x * x;
+    float32_v p = (((-0.00576579264f * u + 0.0207000528f) * u - 0.0537611715f) * u + 0.133317489f) * u
+                  - 0.333332964f;
+    float32_v far = 1.0f - 2.0f / (exp_float32(a + a) + 1.0f);
+    return with_sign_of(x, select(float32, a < 0.625f, p * u * a + a, far));
+}
+
+static inline float32_v erf_float32(float32_v x) {
+    float32_v a = fabs_float32(x), u = x * x, t = select(float32, a > 4.0f, FLOAT(3), a - 1.0f);
+    float32_v near = (((((7.88249711e-5f * u - 0.000801885499f) * u + 0.00518931194f) * u
+                        - 0.0268543288f) * u + 0.112835975f) * u - 0.376126269f) * u + 1.12837917f;
+    float32_v log_erfc = (((((0.000153278281f * t - 0.00170857261f) * t + 0.0097411331f) * t
+                            - 0.0414192244f) * t - 0.84313674f) * t - 2.63896543f) * t - 1.84960553f;
+    return with_sign_of(x, select(float32, a < 1.0f, near * a, 1.0f - exp_float32(log_erfc)));
+}

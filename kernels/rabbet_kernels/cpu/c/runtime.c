@@ -1,0 +1,51 @@
+/* Walks the table that program.py makes of a plan. An address is a slot and a byte offset. */
+#include "threads.h"
+
+enum {
+    END,
+    LAUNCH,  /* kernel, tasks, operand count, argument count, addresses, arguments */
+    HOST,    /* Python runs this step. */
+    SET,     /* slot, address */
+    JUMP,    /* target */
+    JUMP_IF, /* slot, target: taken unless the slot is 0 */
+    SWITCH,  /* address of an int32, target count, targets */
+};
+enum { FINISHED = -1, OUT_OF_MEMORY = -2 };
+
+INLINE char *address(const i64 *slots, const i64 *entry) {
+    return (char *)(slots[entry[0]] + entry[1]);
+}
+
+static i64 walk(const i64 *table, i64 *slots, i64 position) {
+    for (;;) {
+        const i64 *row = table + position;
+        switch (row[0]) {
+        case LAUNCH: {
+            char *operands[row[3]];
+            for (i64 i = 0; i < row[3]; i++) operands[i] = address(slots, row + 5 + 2 * i);
+            if (launch((Kernel *)row[1], operands, row + 5 + 2 * row[3], row[2])) return position;
+            position += 5 + 2 * row[3] + row[4];
+            break;
+        }
+        case HOST: return position;
+        case SET:
+            slots[row[1]] = (i64)address(slots, row + 2);
+            position += 4;
+            break;
+        case JUMP: position = row[1]; break;
+        case JUMP_IF: position = slots[row[1]] ? row[2] : position + 3; break;
+        case SWITCH: position = row[4 + clamp(*(int *)address(slots, row + 1), row[3])]; break;
+        default: return FINISHED;
+        }
+    }
+}
+
+/* Runs from `position` on. Returns the position of a step that needs Python, or a status. */
+i64 run_plan(i64 threads, const i64 *table, i64 *slots, i64 position) {
+    if (!start_pool(threads)) return OUT_OF_MEMORY;
+    i64 mode = float_mode();
+    set_float_mode(mode | FLUSH_TO_ZERO);
+    position = walk(table, slots, position);
+    set_float_mode(mode);
+    return position;
+}

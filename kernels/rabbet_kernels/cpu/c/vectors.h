@@ -1,0 +1,101 @@
+/* The vocabulary of expressions.py, on vectors. Every value has LANES lanes whatever its dtype.
+   For a dtype T: T_s is an element in memory, T_packed is LANES of them, T_v is a value in
+   registers, and T_mask is the integer vector as wide as T_v. */
+#pragma once
+#include "kernel.h"
+
+#define LANES (VECTOR_BYTES / 4)
+#define VECTOR(type) __attribute__((vector_size(LANES * sizeof(type))))
+
+#define DECLARE(T, stored, lane, mask)                                      \
+    typedef stored T##_s;                                                   \
+    typedef lane T##_lane;                                                  \
+    typedef stored T##_packed VECTOR(stored) __attribute__((aligned(1)));   \
+    typedef lane T##_v VECTOR(lane);                                        \
+    typedef mask T##_mask VECTOR(mask);
+#define DECLARE_PLAIN(T, type, mask)                                        \
+    DECLARE(T, type, type, mask)                                            \
+    INLINE T##_v decode_##T(T##_packed x) { return x; }                     \
+    INLINE T##_packed encode_##T(T##_v x) { return x; }
+
+DECLARE_PLAIN(float32, float, int)
+DECLARE_PLAIN(float64, double, i64)
+DECLARE_PLAIN(int8, signed char, signed char)
+DECLARE_PLAIN(int16, short, short)
+DECLARE_PLAIN(int32, int, int)
+DECLARE_PLAIN(int64, i64, i64)
+DECLARE_PLAIN(uint8, unsigned char, signed char)
+DECLARE_PLAIN(uint16, unsigned short, short)
+DECLARE_PLAIN(uint32, unsigned, int)
+DECLARE_PLAIN(uint64, __UINT64_TYPE__, i64)
+DECLARE(bool, unsigned char, int, int) /* In registers, true is all ones. */
+DECLARE(float16, unsigned short, float, int)
+DECLARE(bfloat16, unsigned short, float, int)
+
+#define convert(T, x) __builtin_convertvector(x, T##_v)
+#define test(comparison) __builtin_convertvector(comparison, bool_v)
+#define constant(T, x) ((T##_lane)(x) - (T##_v){0}) /* Adding 0 would lose the sign of -0.0. */
+#define select(T, condition, a, b) select_##T(condition, a, b)
+#define round_to(T, x) decode_##T(encode_##T(x))
+#define LANEWISE(type, lane_value) \
+    ({ type lanes; UNROLL for (int l = 0; l < LANES; l++) lanes[l] = lane_value; lanes; })
+
+#define DEFINE_SELECT(T)                                                        \
+    INLINE T##_v select_##T(bool_v condition, T##_v a, T##_v b) {               \
+        T##_mask mask = __builtin_convertvector(condition, T##_mask);           \
+        return (T##_v)(((T##_mask)a & mask) | ((T##_mask)b & ~mask));           \
+    }
+#define EACH_DTYPE(F)                                                                   \
+    F(bool) F(float16) F(bfloat16) F(float32) F(float64) F(int8) F(int16) F(int32)      \
+    F(int64) F(uint8) F(uint16) F(uint32) F(uint64)
+EACH_DTYPE(DEFINE_SELECT)
+
+/* GCC vectorizes a change of width only in steps of two, or written lane by lane. */
+INLINE bool_v decode_bool(bool_packed x) { return LANEWISE(int32_v, x[l]) != 0; }
+INLINE bool_packed encode_bool(bool_v x) { return convert(uint8, convert(uint16, x & 1)); }
+
+INLINE float32_v decode_bfloat16(bfloat16_packed x) {
+    return (float32_v)(LANEWISE(uint32_v, x[l]) << 16);
+}
+
+INLINE bfloat16_packed encode_bfloat16(float32_v x) {
+    uint32_v bits = (uint32_v)x, nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return convert(uint16, select(uint32, x != x, constant(uint32, 0x7fc0), nearest_even));
+}
+
+#define HALF_REBIAS ((127 - 15) << 23)
+
+INLINE float32_v decode_float16(float16_packed x) {
+    int32_v bits = LANEWISE(int32_v, x[l]), magnitude = bits & 0x7fff;
+    int32_v normal = (magnitude << 13) + HALF_REBIAS;
+    int32_v subnormal = (int32_v)(convert(float32, magnitude) * 0x1p-24f);
+    int32_v result = select(int32, magnitude < 0x400, subnormal, normal);
+    return (float32_v)(result | ((magnitude >= 0x7c00) & 0x7f800000) | (bits & 0x8000) << 16);
+}
+
+INLINE float16_packed encode_float16(float32_v x) {
+    int32_v bits = (int32_v)x, magnitude = bits & 0x7fffffff;
+    int32_v normal = (magnitude - HALF_REBIAS + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    /* Next to 0.5, floats are spaced as float16's subnormals are, so the adder does the rounding. */
+    int32_v subnormal = (int32_v)((float32_v)magnitude + 0.5f) - 0x3f000000;
+    int32_v result = select(int32, magnitude < HALF_REBIAS + (1 << 23), subnormal, normal);
+    result = select(int32, result > 0x7c00, constant(int32, 0x7c00), result);
+    return convert(uint16, result | ((x != x) & 0x200) | (bits >> 16 & 0x8000));
+}
+
+/* `gather` and `scatter` serve strided operands and the last, partial vector of a row. */
+#define DEFINE_ACCESS(T)                                                                        \
+    INLINE T##_v load_##T(const T##_s *p) { return decode_##T(*(const T##_packed *)p); }        \
+    INLINE T##_v splat_##T(const T##_s *p) { return decode_##T(*p - (T##_packed){0}); }         \
+    INLINE void store_##T(T##_s *p, T##_v x) { *(T##_packed *)p = encode_##T(x); }              \
+    INLINE void store_first_##T(T##_s *p, T##_v x) { *p = encode_##T(x)[0]; }                   \
+    OUT_OF_LINE T##_v gather_##T(const T##_s *p, i64 stride, i64 count) {                       \
+        return decode_##T(LANEWISE(T##_packed, p[least(l, count - 1) * stride]));               \
+    }                                                                                           \
+    OUT_OF_LINE void scatter_##T(T##_s *p, i64 stride, i64 count, T##_v x) {                    \
+        T##_packed packed = encode_##T(x);                                                      \
+        UNROLL for (int l = 0; l < LANES; l++) if (l < count) p[l * stride] = packed[l];        \
+    }
+EACH_DTYPE(DEFINE_ACCESS)
+
+INLINE bool_v lanes_below(i64 count) { return LANEWISE(int32_v, l) < (int)count; }

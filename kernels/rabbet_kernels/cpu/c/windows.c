@@ -1,0 +1,180 @@
+/* Pooling and depthwise convolution of contiguous, channels-last arrays of T, with gradients.
+   Each kernel takes one output row at a time and passes over it once per tap, so that the row
+   stays in cache and padding is skipped, never stored. */
+#include "kernel.h"
+
+typedef T Wide __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(T))));
+typedef T Single __attribute__((vector_size(sizeof(T))));
+#define LANES ((int)(VECTOR_BYTES / sizeof(T)))
+
+typedef struct { i64 input, output, size, stride, dilation, low, high; } Span;
+typedef struct { i64 first, count; } Reach;
+
+typedef struct {
+    i64 rows, rows_per_task; /* Output rows. Tasks that write to the input take whole images. */
+    i64 channels;
+    Span depth, height, width;
+    Reach reach[]; /* For each tap along the width, the outputs at which it is not padding. */
+} Geometry;
+
+/* What one tap does in one row: `pixels` stretches of `length` elements. Offsets count from the
+   start of the input, of the output row and of the kernel. */
+typedef struct { i64 input, output, weight, pixels, length, input_step; } Pass;
+
+INLINE i64 row_length(const Geometry *g) { return g->width.output * g->channels; }
+INLINE i64 tap_count(const Geometry *g) { return g->depth.size * g->height.size * g->width.size; }
+
+INLINE i64 position(const Span *span, i64 output, i64 tap) {
+    return output * span->stride + tap * span->dilation - span->low;
+}
+
+/* The taps of one output row, in order. */
+typedef struct { i64 image, z, y, tap_z, tap_y, tap_x, tap; } Walk;
+
+INLINE Walk start_walk(const Geometry *g, i64 row) {
+    const i64 plane = row / g->height.output;
+    return (Walk){plane / g->depth.output, plane % g->depth.output, row % g->height.output};
+}
+
+OUT_OF_LINE int next_pass(const Geometry *g, Walk *w, int weighted, Pass *pass) {
+    while (w->tap_z < g->depth.size) {
+        const i64 z = position(&g->depth, w->z, w->tap_z), y = position(&g->height, w->y, w->tap_y);
+        const Reach reach = g->reach[w->tap_x];
+        const i64 x = position(&g->width, reach.first, w->tap_x), tap = w->tap++;
+        if (++w->tap_x == g->width.size) w->tap_x = 0, w->tap_y++;
+        if (w->tap_y == g->height.size) w->tap_y = 0, w->tap_z++;
+        if (z < 0 || z >= g->depth.input || y < 0 || y >= g->height.input || !reach.count) continue;
+        const i64 line = (w->image * g->depth.input + z) * g->height.input + y, c = g->channels;
+        *pass = (Pass){(line * g->width.input + x) * c, reach.first * c, tap * c,
+                       reach.count, c, g->width.stride * c};
+        /* One long stretch fills whole vectors even with three channels. */
+        if (g->width.stride == 1 && !weighted) pass->length *= pass->pixels, pass->pixels = 1;
+        return 1;
+    }
+    return 0;
+}
+
+/* Runs a statement on vectors of type V, for each `c` up to `length`. */
+#define EACH_VECTOR(length, ...)                                                \
+    do {                                                                        \
+        i64 c = 0;                                                              \
+        for (; c + LANES <= (length); c += LANES) { typedef Wide V; __VA_ARGS__; } \
+        for (; c < (length); c++) { typedef Single V; __VA_ARGS__; }            \
+    } while (0)
+#define AT(pointer) (*(V *)((pointer) + c))
+#define CHOOSE(mask, a, b) ((V)(((mask) & (__typeof__(mask))(a)) | (~(mask) & (__typeof__(mask))(b))))
+
+/* Runs a statement wherever a tap of `row` meets the input, with the offsets `in`, `out`, `tap`. */
+#define EACH_TAP(weighted, ...)                                                         \
+    do {                                                                                \
+        Walk walk = start_walk(g, row);                                                 \
+        for (Pass found; next_pass(g, &walk, weighted, &found);) {                      \
+            const Pass p = found;                                                       \
+            i64 in = p.input, out = p.output, tap = p.weight;                           \
+            for (i64 i = 0; i < p.pixels; i++, in += p.input_step, out += p.length)     \
+                EACH_VECTOR(p.length, __VA_ARGS__);                                     \
+        }                                                                               \
+    } while (0)
+
+#define EACH_ROW                                                                        \
+    for (i64 row = task * g->rows_per_task, end = least(row + g->rows_per_task, g->rows); \
+         row < end; row++)
+#define OPERAND(i) ((T *)operands[i])
+#define ROW_OF(i) (OPERAND(i) + row * row_length(g))
+#define WINDOW_KERNEL(name)                                                             \
+    static void name##_rows(const Geometry *, char *const *, i64);                      \
+    KERNEL(name) { return name##_rows((const Geometry *)args, operands, task), 0; }     \
+    static void name##_rows(const Geometry *g, char *const *operands, i64 task)
+
+OUT_OF_LINE void fill(T *to, i64 length, T value) { EACH_VECTOR(length, AT(to) = value - (V){0}); }
+
+static void clear_images(const Geometry *g, T *dx, i64 task) {
+    const i64 rows = g->depth.output * g->height.output, first = task * g->rows_per_task;
+    const i64 image = g->depth.input * g->height.input * g->width.input * g->channels;
+    fill(dx + first / rows * image, least(g->rows_per_task, g->rows - first) / rows * image, 0);
+}
+
+INLINE i64 cells(const Span *span, i64 output) {
+    const i64 start = position(span, output, 0);
+    return least(start + span->size, span->input) - (start < 0 ? 0 : start);
+}
+
+/* Divides a row by the number of cells in each window, padding left out. */
+OUT_OF_LINE void divide_by_cells(const Geometry *g, i64 row, T *to, const T *from) {
+    const Walk w = start_walk(g, row);
+    const i64 across = cells(&g->depth, w.z) * cells(&g->height, w.y);
+    for (i64 first = 0, end; first < g->width.output; first = end) {
+        const i64 along = cells(&g->width, first), offset = first * g->channels;
+        for (end = first + 1; end < g->width.output && cells(&g->width, end) == along;) end++;
+        const T divisor = across * along;
+        EACH_VECTOR((end - first) * g->channels, AT(to + offset) = AT(from + offset) / divisor);
+    }
+}
+
+WINDOW_KERNEL(average_pool) {
+    EACH_ROW {
+        T *x = OPERAND(0), *y = ROW_OF(1);
+        fill(y, row_length(g), 0);
+        EACH_TAP(0, AT(y + out) += AT(x + in));
+        divide_by_cells(g, row, y, y);
+    }
+}
+
+WINDOW_KERNEL(average_pool_grad) {
+    T *dx = OPERAND(1), *share = OPERAND(2) + task * row_length(g);
+    clear_images(g, dx, task);
+    EACH_ROW {
+        divide_by_cells(g, row, share, ROW_OF(0));
+        EACH_TAP(0, AT(dx + in) += AT(share + out));
+    }
+}
+
+WINDOW_KERNEL(max_pool) {
+    EACH_ROW {
+        T *x = OPERAND(0), *y = ROW_OF(1);
+        fill(y, row_length(g), -__builtin_inf());
+        EACH_TAP(0, V v = AT(x + in), best = AT(y + out);
+                 AT(y + out) = CHOOSE((v > best) | (v != v), v, best));
+    }
+}
+
+/* The first tap that holds the maximum takes the gradient, and leaves 0 for the others. */
+WINDOW_KERNEL(max_pool_grad) {
+    T *x = OPERAND(1), *dx = OPERAND(3), *left = OPERAND(4) + task * row_length(g);
+    clear_images(g, dx, task);
+    EACH_ROW {
+        T *y = ROW_OF(2);
+        __builtin_memcpy(left, ROW_OF(0), row_length(g) * sizeof(T));
+        EACH_TAP(0, V v = AT(x + in), grad = AT(left + out);
+                 __auto_type wins = (v == AT(y + out)) | (v != v);
+                 AT(dx + in) += CHOOSE(wins, grad, (V){0});
+                 AT(left + out) = CHOOSE(wins, (V){0}, grad));
+    }
+}
+
+WINDOW_KERNEL(depthwise_conv) {
+    EACH_ROW {
+        T *x = OPERAND(0), *kernel = OPERAND(1), *y = ROW_OF(2);
+        fill(y, row_length(g), 0);
+        EACH_TAP(1, AT(y + out) += AT(x + in) * AT(kernel + tap));
+    }
+}
+
+WINDOW_KERNEL(depthwise_conv_input_grad) {
+    T *kernel = OPERAND(1), *dx = OPERAND(2);
+    clear_images(g, dx, task);
+    EACH_ROW {
+        T *grad = ROW_OF(0);
+        EACH_TAP(1, AT(dx + in) += AT(grad + out) * AT(kernel + tap));
+    }
+}
+
+/* Each task writes a partial sum of its own. */
+WINDOW_KERNEL(depthwise_conv_kernel_grad) {
+    T *x = OPERAND(0), *sums = OPERAND(2) + task * tap_count(g) * g->channels;
+    fill(sums, tap_count(g) * g->channels, 0);
+    EACH_ROW {
+        T *grad = ROW_OF(1);
+        EACH_TAP(1, AT(sums + tap) += AT(x + in) * AT(grad + out));
+    }
+}

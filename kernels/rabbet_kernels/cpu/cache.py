@@ -1,0 +1,107 @@
+"""Compiles C sources into libraries, and keeps those on disk.
+
+A library is named by the digest of its bytes, which is checked before it is loaded. Each source
+has a small entry that names its library. Both appear by atomic rename, so processes can share
+the folder, and anything missing or damaged is simply built again.
+"""
+
+import contextlib
+import ctypes
+import os
+import tempfile
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from rabbet_kernels.cpu.machine import Toolchain, digest, usable_cores
+from rabbet_kernels.errors import DeviceError
+
+_SOURCES_PER_JOB = 4  # Fewer than this do not repay starting another compiler.
+
+
+class Source(NamedTuple):
+    text: str
+    flags: tuple[str, ...] = ()
+    # Such sources have the same flags and distinct names, so they can be compiled as one.
+    is_combinable: bool = False
+
+    @property
+    def key(self) -> str:
+        return digest(repr(self).encode())
+
+
+def _private_folder(name: str) -> Path | None:
+    """The cache folder, or None if there is none that only this user can write to."""
+    try:
+        base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        folder = Path(os.environ.get("RABBET_CACHE_DIR") or Path(base, "rabbet"), name)
+        folder = folder.expanduser().absolute()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+    except (OSError, RuntimeError):  # The latter: no home folder.
+        return None
+    return folder if status.st_uid == os.getuid() and not status.st_mode & 0o022 else None
+
+
+class KernelCache:
+    def __init__(self, toolchain: Toolchain) -> None:
+        self._toolchain = toolchain
+        self._folder = _private_folder(toolchain.fingerprint)
+        self._by_source: dict[Source, ctypes.CDLL] = {}
+        self._by_name: dict[str, ctypes.CDLL] = {}
+
+    def load(self, sources: Iterable[Source]) -> dict[Source, ctypes.CDLL]:
+        """The library of each source. Those not in the cache are compiled side by side."""
+        wanted = list(dict.fromkeys(sources))
+        missing = [s for s in wanted if s not in self._by_source and not self._load_stored(s)]
+        if missing:
+            cores = usable_cores()
+            small = [source for source in missing if source.is_combinable]
+            count = min(cores, -(-len(small) // _SOURCES_PER_JOB))
+            jobs = [small[i::count] for i in range(count)]
+            jobs += [[source] for source in missing if not source.is_combinable]
+            with ThreadPoolExecutor(cores) as pool:
+                list(pool.map(self._build, jobs))
+        return {source: self._by_source[source] for source in wanted}
+
+    def _load_stored(self, source: Source) -> bool:
+        if self._folder is None:
+            return False
+        with contextlib.suppress(OSError, ValueError):
+            key, name = (self._folder / source.key).read_text("ascii").split()
+            path = self._folder / f"{name}.so"
+            # Loading a truncated library would crash the process, so check its bytes first.
+            if name not in self._by_name and digest(path.read_bytes()) == name:
+                self._by_name[name] = ctypes.CDLL(str(path))
+            if key == source.key and name in self._by_name:
+                self._by_source[source] = self._by_name[name]
+        return source in self._by_source
+
+    def _build(self, sources: Sequence[Source]) -> None:
+        text = "\n".join(source.text for source in sources)
+        try:
+            with tempfile.TemporaryDirectory(prefix="rabbet-") as scratch:
+                path = Path(scratch, f"{digest(text.encode())}.so")
+                flags = [*sources[0].flags, "-shared", "-pipe", "-o", str(path), "-lm"]
+                self._toolchain.run(flags, text)
+                self._store(path.read_bytes(), sources)
+                for source in sources:
+                    # The stored copy comes first, because /tmp may be mounted noexec.
+                    if not self._load_stored(source):
+                        self._by_source[source] = ctypes.CDLL(str(path))
+        except OSError as error:
+            raise DeviceError(f"A compiled kernel could not be loaded ({error}).") from error
+
+    def _store(self, library: bytes, sources: Sequence[Source]) -> None:
+        name = digest(library)
+        with contextlib.suppress(OSError):  # A read-only or full cache only costs time.
+            self._write(f"{name}.so", library)
+            for source in sources:
+                self._write(source.key, f"{source.key} {name}".encode())
+
+    def _write(self, name: str, content: bytes) -> None:
+        if self._folder is not None:
+            with tempfile.TemporaryDirectory(dir=self._folder) as staging:
+                Path(staging, name).write_bytes(content)
+                Path(staging, name).replace(self._folder / name)

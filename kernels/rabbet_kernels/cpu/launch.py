@@ -1,0 +1,69 @@
+"""One call of a C kernel, as a step of a plan."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rabbet_kernels.cpu.cache import Source
+from rabbet_kernels.memory import View
+from rabbet_kernels.plan import Call, Loop, Step
+
+# Roughly the elements that a task must handle to be worth handing to another thread.
+TASK_ELEMENTS = 1 << 14
+MAX_TASKS = 256
+
+C_TYPES = {
+    "float32": "float",
+    "float64": "double",
+    **{f"int{bits}": f"__INT{bits}_TYPE__" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"__UINT{bits}_TYPE__" for bits in (8, 16, 32, 64)},
+}
+
+
+class Kernel(NamedTuple):
+    source: Source
+    name: str
+
+
+@dataclass(eq=False)
+class Launch(Step):
+    """The kernel gets the address of each read, then of each write, and `args`."""
+
+    kernel: Kernel
+    args: Sequence[int]
+    tasks: int = 1
+    pointwise: bool = False
+    # For a kernel that can fail: the call whose reference kernel raises the error.
+    checks: Call | None = None
+
+    @property
+    def may_fail(self) -> bool:
+        return self.checks is not None
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.pointwise
+
+
+def library_kernel(file: str, name: str, dtype: str, *flags: str, **macros: int) -> Kernel:
+    """A kernel of a hand-written file, which is compiled once for each element type `T`."""
+    lines = [f"#define {macro} {value}" for macro, value in {"T": C_TYPES[dtype], **macros}.items()]
+    text = "\n".join([*lines, f'#include "{file}"'])
+    return Kernel(Source(text, ("-ffp-contract=fast", *flags)), name)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def divide_work(items: int, elements_per_item: int) -> tuple[int, int]:
+    """The items per task and the number of tasks. Both follow from the shape alone."""
+    chunk = max(ceil_div(TASK_ELEMENTS, elements_per_item), ceil_div(items, MAX_TASKS))
+    return chunk, ceil_div(items, chunk)
+
+
+def contiguous(views: Sequence[View], steps: list[Step]) -> tuple[View, ...]:
+    """`views`, with copies in place of the strided ones. The copying is added to `steps`."""
+    dense = tuple(v if v.is_contiguous else View.fresh(v.shape, v.dtype) for v in views)
+    steps += [Loop.copy(view, copy) for view, copy in zip(views, dense) if copy is not view]
+    return dense

@@ -1,0 +1,134 @@
+"""Writes the C of a fused loop. Sizes, strides and constants stay out of it, so it is reusable."""
+
+import enum
+import functools
+from typing import NamedTuple
+
+from rabbet_kernels.cpu.cache import Source
+from rabbet_kernels.cpu.launch import Kernel
+from rabbet_kernels.cpu.machine import digest
+from rabbet_kernels.dtypes import reduction_identity
+from rabbet_kernels.expressions import render_body, render_literal, render_op
+from rabbet_kernels.plan import Instruction, Result
+
+
+class Access(enum.Enum):
+    """How an operand's address changes within a tile."""
+
+    FIXED = enum.auto()
+    PER_ROW = enum.auto()
+    CONTIGUOUS = enum.auto()
+    STRIDED = enum.auto()
+
+
+class Operand(NamedTuple):
+    position: int
+    dtype: str
+    access: Access
+
+    def load(self, count: str) -> str:
+        i = self.position
+        if self.access is Access.CONTIGUOUS and count == "LANES":
+            return f"load_{self.dtype}(p{i} + c)"
+        return f"gather_{self.dtype}(p{i} + c * column[{i}], column[{i}], {count})"
+
+    def store(self, value: str, count: str) -> str:
+        i = self.position
+        if self.access is Access.CONTIGUOUS and count == "LANES":
+            return f"store_{self.dtype}(p{i} + c, {value});"
+        return f"scatter_{self.dtype}(p{i} + c * column[{i}], column[{i}], {count}, {value});"
+
+    @property
+    def moves_along_row(self) -> bool:
+        return self.access in (Access.CONTIGUOUS, Access.STRIDED)
+
+
+def _combine(reducer: str, dtype: str, total: str, value: str) -> str:
+    combined = render_op(reducer, dtype, (total, "item"))
+    return f"{{ const {dtype}_v item = {value}; {total} = {combined}; }}"
+
+
+def _write(out: Operand, result: Result, count: str) -> list[str]:
+    value, total = f"v{result.register}", f"total{out.position}"
+    if result.reducer is None:
+        return [out.store(value, count)]
+    if out.moves_along_row:
+        combine = _combine(result.reducer, out.dtype, total, value)
+        return [f"{out.dtype}_v {total} = {out.load(count)};", combine, out.store(total, count)]
+    if count != "LANES":
+        identity = render_literal(reduction_identity(result.reducer, out.dtype), out.dtype)
+        value = f"select({out.dtype}, lanes_below({count}), {value}, {identity})"
+    return [_combine(result.reducer, out.dtype, total, value)]
+
+
+def _row_total(out: Operand, reducer: str) -> tuple[str, list[str]]:
+    """The statement that opens a reduction along a row, and those that add it to memory."""
+    i, dtype, total = out.position, out.dtype, f"total{out.position}"
+    identity = render_literal(reduction_identity(reducer, dtype), dtype)
+    return f"{dtype}_v {total} = {identity};", [
+        "UNROLL for (int half = LANES / 2; half; half /= 2)",
+        _combine(reducer, dtype, total, f"LANEWISE({dtype}_v, {total}[l ^ half])"),
+        _combine(reducer, dtype, total, f"splat_{dtype}(p{i})"),
+        f"store_first_{dtype}(p{i}, {total});",
+    ]
+
+
+def _whole_or_partial(whole: list[str], partial: list[str]) -> list[str]:
+    """Only loads and stores exist twice. Twice the arithmetic would double the compile time."""
+    condition = "if (__builtin_expect(c + LANES <= columns, 1)) {"
+    return [condition, *_indent(whole), "} else {", *_indent(partial), "}"]
+
+
+def _indent(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+@functools.lru_cache(maxsize=4096)
+def loop_kernel(
+    operands: tuple[Operand, ...], body: tuple[Instruction, ...], results: tuple[Result, ...]
+) -> Kernel:
+    """`operands` are the loop's reads, then one write for each of `results`."""
+    reads, writes = operands[: -len(results)], list(zip(operands[-len(results) :], results))
+    streamed = [x for x in reads if x.moves_along_row]
+    totals = [_row_total(x, r.reducer) for x, r in writes if r.reducer and not x.moves_along_row]
+
+    def splats(access: Access) -> list[str]:
+        chosen = [x for x in reads if x.access is access]
+        return [f"const {t}_v v{i} = splat_{t}(p{i});" for i, t, _ in chosen]
+
+    def loads(count: str) -> list[str]:
+        return [f"v{x.position} = {x.load(count)};" for x in streamed]
+
+    def stores(count: str) -> list[str]:
+        return [line for out, result in writes for line in _write(out, result, count)]
+
+    per_vector = [
+        *(f"{x.dtype}_v v{x.position};" for x in streamed),
+        *_whole_or_partial(loads("LANES"), loads("columns - c")),
+        *render_body([x.dtype for x in reads], body),
+        *_whole_or_partial(stores("LANES"), stores("columns - c")),
+    ]
+    per_row = [
+        *splats(Access.PER_ROW),
+        *(opening for opening, _ in totals),
+        "for (i64 c = 0; c < columns; c += LANES) {",
+        *_indent(per_vector),
+        "}",
+        *(line for _, closing in totals for line in closing),
+        *(f"p{i} += row[{i}];" for i, _, access in operands if access is not Access.FIXED),
+    ]
+    per_tile = [
+        *(f"{dtype}_s *p{i} = ({dtype}_s *)base[{i}];" for i, dtype, _ in operands),
+        *splats(Access.FIXED),
+        "for (i64 r = 0; r < rows; r++) {",
+        *_indent(per_row),
+        "}",
+    ]
+    tile = "\n".join(_indent(per_tile))
+    name = f"loop_{digest(tile.encode())}"
+    text = (
+        f'#include "loop.h"\nTILE({name}_tile) {{\n{tile}\n}}\n'
+        f"KERNEL({name}) {{ return run_tiles({name}_tile, operands, args, task); }}"
+    )
+    # Fused multiply-adds would make a value depend on which loop happened to compute it.
+    return Kernel(Source(text, ("-ffp-contract=off",), is_combinable=True), name)

@@ -1,0 +1,110 @@
+"""Lays a fused loop out for the CPU: the order of its axes, and its division into tasks.
+
+The division follows from the shape alone, so sums do not depend on the number of threads.
+"""
+
+import math
+
+from rabbet_kernels.cpu.launch import TASK_ELEMENTS, Launch, ceil_div, divide_work
+from rabbet_kernels.cpu.loop_source import Access, Operand, loop_kernel
+from rabbet_kernels.dtypes import ITEMSIZE, Shape, reduction_identity
+from rabbet_kernels.memory import View, merge_axes
+from rabbet_kernels.plan import Loop, Result, Step
+
+_SHORT_ROW = 4
+_ENOUGH_TASKS = 8
+_ROW_GRANULE = 64  # Tasks that share a row meet on a vector and cache-line boundary.
+_MIN_PARTIAL_ITEMS = 128
+_LONG_SUM = 1 << 14  # Longer sums are split, or their rounding errors would pile up.
+
+
+def combine_partials(partials: View, target: View, reducer: str = "add") -> Loop:
+    """Reduce `partials` over its first axis into `target`."""
+    spread = target.broadcast_to(partials.shape)
+    return Loop((partials,), (spread,), partials.shape, (), (Result(0, reducer),))
+
+
+def _without_broadcast(view: View) -> View:
+    return view.restride((n if s else 1 for n, s in zip(view.shape, view.strides)), view.strides)
+
+
+def _ordered_axes(loop: Loop) -> list[Shape]:
+    """At least two axes, each as its size and every operand's stride. The last is vectorized."""
+    views = (*loop.reads, *loop.writes)
+    axes = merge_axes(zip(loop.shape, *(view.strides for view in views)))
+    if not axes:
+        axes = [(1, *[0] * len(loop.reads), *[1] * len(loop.writes))]
+    longest = max(range(len(axes)), key=lambda i: axes[i][0])
+    if axes[-1][0] < _SHORT_ROW and axes[longest][0] >= _SHORT_ROW**2:
+        axes.append(axes.pop(longest))
+    return axes if len(axes) > 1 else [(1, *[0] * len(views)), *axes]
+
+
+def _split(sizes: list[int], reduced: list[int]) -> tuple[int, int]:
+    """The axis that tasks divide, and the positions that each takes."""
+    total, items = math.prod(sizes), math.prod(sizes[axis] for axis in reduced)
+    outermost = next((axis for axis, size in enumerate(sizes) if size > 1), 0)
+    in_parts = items > _LONG_SUM or (outermost in reduced and items >= 4 * _MIN_PARTIAL_ITEMS)
+    candidates = reduced if in_parts else [a for a in range(len(sizes)) if a not in reduced]
+    axis = max(candidates, key=lambda a: (min(sizes[a], _ENOUGH_TASKS), -a))
+    if in_parts:
+        per_task = ceil_div(TASK_ELEMENTS * sizes[axis], total)
+        chunk = max(per_task, ceil_div(_MIN_PARTIAL_ITEMS * sizes[axis], items))
+    else:
+        chunk, _ = divide_work(sizes[axis], total // sizes[axis])
+    if axis == len(sizes) - 1:
+        chunk = ceil_div(chunk, _ROW_GRANULE) * _ROW_GRANULE
+    return axis, chunk
+
+
+def _access(row_stride: int, column_stride: int) -> Access:
+    if column_stride:
+        return Access.CONTIGUOUS if column_stride == 1 else Access.STRIDED
+    return Access.PER_ROW if row_stride else Access.FIXED
+
+
+def expand_loop(loop: Loop) -> list[Step]:
+    """The launch of `loop`, between the loops that start and finish its reductions."""
+    views = [*loop.reads, *loop.writes]
+    reducers = {len(loop.reads) + i: r.reducer for i, r in enumerate(loop.results) if r.reducer}
+    if 0 in loop.shape:
+        # Nothing to store, but a reduction over an empty axis still has its identity.
+        empty = [(_without_broadcast(views[i]), reducer) for i, reducer in reducers.items()]
+        return [Loop.fill(v, reduction_identity(r, v.dtype)) for v, r in empty if v.size]
+
+    axes = _ordered_axes(loop)
+    sizes, strides = [axis[0] for axis in axes], [axis[1:] for axis in axes]
+    reduced = [
+        axis
+        for axis, size in enumerate(sizes)
+        if size > 1 and any(strides[axis][i] == 0 for i in reducers)
+    ]
+    split_axis, chunk = _split(sizes, reduced)
+    tasks = ceil_div(sizes[split_axis], chunk)
+    task_strides = [chunk * stride for stride in strides[split_axis]]
+
+    before: list[Step] = []
+    after: list[Step] = []
+    for i, reducer in reducers.items():
+        totals = _without_broadcast(views[i])
+        if split_axis in reduced and tasks > 1:
+            partials = View.fresh((tasks, *totals.shape), totals.dtype)
+            after.append(combine_partials(partials, totals, reducer))
+            views[i] = views[i]._replace(buffer=partials.buffer, offset=0)
+            task_strides[i], totals = totals.size, partials
+        before.append(Loop.fill(totals, reduction_identity(reducer, totals.dtype)))
+
+    def in_bytes(element_strides: Shape | list[int]) -> list[int]:
+        return [stride * ITEMSIZE[view.dtype] for stride, view in zip(element_strides, views)]
+
+    args = [len(views), len(axes), split_axis, chunk, *sizes, *in_bytes(task_strides)]
+    for outer in strides[:-2]:
+        args += in_bytes(outer)
+    args += [*strides[-2], *strides[-1]]
+    operands = tuple(
+        Operand(i, view.dtype, _access(strides[-2][i], strides[-1][i]))
+        for i, view in enumerate(views)
+    )
+    kernel = loop_kernel(operands, loop.body, loop.results)
+    writes = tuple(views[len(loop.reads) :])
+    return [*before, Launch(loop.reads, writes, kernel, args, tasks, pointwise=True), *after]

@@ -1,0 +1,178 @@
+"""Encodes a plan as the table of integers that runtime.c walks, and runs it."""
+
+import ctypes
+import enum
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from rabbet_kernels import reference
+from rabbet_kernels.cpu.launch import Kernel, Launch
+from rabbet_kernels.device import Program
+from rabbet_kernels.dtypes import ITEMSIZE, NUMPY, Array
+from rabbet_kernels.memory import ALIGNMENT, Buffer, View
+from rabbet_kernels.plan import Branch, Call, Plan, Repeat, Step
+
+# In the order of runtime.c's enum.
+Opcode = enum.IntEnum("Opcode", "END LAUNCH HOST SET JUMP JUMP_IF SWITCH", start=0)
+_OUT_OF_MEMORY = -2
+_ZERO_SLOT, _ARENA_SLOT, _FIRST_ARGUMENT_SLOT = range(3)
+
+
+def aligned_bytes(count: int) -> Array:
+    memory = np.empty(count + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + count]
+
+
+class Arena:
+    """The temporary memory that all programs share, as large as the largest of them needs."""
+
+    def __init__(self) -> None:
+        self._memory: Array | None = None
+        self._address = 0
+
+    def reserve(self, nbytes: int) -> tuple[Array, int]:
+        """The memory, which the caller holds on to while it runs, and its address."""
+        memory = self._memory
+        if memory is None or len(memory) < nbytes:
+            self._memory = memory = None  # Free the old block first.
+            self._memory = memory = aligned_bytes(nbytes)
+            self._address = memory.ctypes.data
+        return memory, self._address
+
+    def release(self, nbytes: int) -> None:
+        """Let go of the memory if it was sized for a program that is now gone."""
+        memory = self._memory
+        if memory is not None and len(memory) == nbytes:
+            self._memory = None
+
+
+class _Encoder:
+    def __init__(self, plan: Plan, functions: Mapping[Kernel, int]) -> None:
+        self.functions = functions
+        self.table: list[int] = []
+        self.slots: dict[Buffer, int] = {
+            buffer: slot for slot, buffer in enumerate((plan.arena, *plan.arguments), _ARENA_SLOT)
+        }
+        self.constants: dict[Buffer, int] = {}
+        # By position in the table: a step that Python runs, and where to go on after it.
+        self.host_calls: dict[int, tuple[Call, int]] = {}
+        self.encode(plan.steps)
+        self.table.append(Opcode.END)
+
+    def address(self, view: View) -> tuple[int, int]:
+        buffer, offset = view.buffer.resolve()
+        offset += view.offset * ITEMSIZE[view.dtype]
+        if buffer.constant is None:
+            # An empty buffer has no place, and is never read.
+            return self.slots.get(buffer, _ARENA_SLOT), offset
+        if buffer not in self.constants:
+            self.constants[buffer] = buffer.constant.ctypes.data
+        return _ZERO_SLOT, self.constants[buffer] + offset
+
+    def new_slot(self, buffer: Buffer) -> int:
+        return self.slots.setdefault(buffer, _ARENA_SLOT + len(self.slots))
+
+    def encode(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            start = len(self.table)
+            if isinstance(step, Launch):
+                views = (*step.reads, *step.writes)
+                function = self.functions[step.kernel]
+                self.table += [Opcode.LAUNCH, function, step.tasks, len(views), len(step.args)]
+                self.table += [number for view in views for number in self.address(view)]
+                self.table += step.args
+                if step.checks:
+                    self.host_calls[start] = step.checks, len(self.table)
+            elif isinstance(step, Call):
+                self.table.append(Opcode.HOST)
+                self.host_calls[start] = step, len(self.table)
+            elif isinstance(step, Branch):
+                self.encode_branch(step)
+            else:
+                assert isinstance(step, Repeat)
+                self.encode_repeat(step)
+
+    def encode_branch(self, branch: Branch) -> None:
+        self.table += [Opcode.SWITCH, *self.address(branch.reads[0]), len(branch.cases)]
+        targets, exits = len(self.table), []
+        self.table += [0] * len(branch.cases)
+        for i, case in enumerate(branch.cases):
+            self.table[targets + i] = len(self.table)
+            self.encode(case)
+            self.table += [Opcode.JUMP, 0]
+            exits.append(len(self.table) - 1)
+        for position in exits:
+            self.table[position] = len(self.table)
+
+    def encode_repeat(self, repeat: Repeat) -> None:
+        counter = self.new_slot(Buffer(0))
+        for cursor in repeat.cursors:
+            self.table += [Opcode.SET, self.new_slot(cursor), *self.address(cursor.sequence)]
+        if isinstance(repeat.turns, int):
+            self.table += [Opcode.SET, counter, _ZERO_SLOT, repeat.turns]
+        self.table += [Opcode.JUMP, 0]  # To the test, which follows the body.
+        body = len(self.table)
+        self.encode(repeat.body)
+        for cursor in repeat.cursors:
+            stride = cursor.sequence.strides[0] * ITEMSIZE[cursor.sequence.dtype]
+            self.table += [Opcode.SET, self.slots[cursor], self.slots[cursor], stride]
+        self.table += [Opcode.SET, counter, counter, -1]
+        self.table[body - 1] = len(self.table)
+        if isinstance(repeat.turns, int):
+            self.table += [Opcode.JUMP_IF, counter, body]
+        else:
+            self.table += [Opcode.SWITCH, *self.address(repeat.turns), 2, len(self.table) + 6, body]
+
+
+class CpuProgram(Program):
+    def __init__(
+        self,
+        plan: Plan,
+        functions: Mapping[Kernel, int],
+        run_plan: Callable[[int, int, int], int],
+        arena: Arena,
+    ) -> None:
+        encoder = _Encoder(plan, functions)
+        self._table = np.array(encoder.table, np.int64)
+        self._slots = (ctypes.c_int64 * (_ARENA_SLOT + len(encoder.slots)))()
+        self._addresses = self._table.ctypes.data, ctypes.addressof(self._slots)
+        self._host_calls = {
+            position: (call, [encoder.address(v) for v in (*call.reads, *call.writes)], resume)
+            for position, (call, resume) in encoder.host_calls.items()
+        }
+        self._constants = list(encoder.constants)  # The table holds their addresses.
+        self._run_plan = run_plan
+        self._arena, self._arena_bytes = arena, plan.arena.nbytes
+        weakref.finalize(self, arena.release, plan.arena.nbytes)
+
+    def bind(self, first: int, arrays: Sequence[Array]) -> None:
+        start = _FIRST_ARGUMENT_SLOT + first
+        self._slots[start : start + len(arrays)] = [array.ctypes.data for array in arrays]
+
+    def run(self) -> None:
+        _memory, self._slots[_ARENA_SLOT] = self._arena.reserve(self._arena_bytes)
+        position = 0
+        while (position := self._run_plan(*self._addresses, position)) >= 0:
+            call, addresses, position = self._host_calls[position]
+            views = (*call.reads, *call.writes)
+            arrays = [self._as_array(view, *address) for view, address in zip(views, addresses)]
+            inputs, outputs = arrays[: len(call.reads)], arrays[len(call.reads) :]
+            results = reference.run(call.op, inputs, call.params, [v.dtype for v in call.writes])
+            for output, result in zip(outputs, results):
+                output[...] = result
+        if position == _OUT_OF_MEMORY:
+            raise MemoryError("There is not enough memory to start the C executor.")
+
+    def _as_array(self, view: View, slot: int, offset: int) -> Array:
+        dtype = NUMPY[view.dtype]
+        if view.size == 0:
+            return np.empty(view.shape, dtype)
+        strides = [stride * dtype.itemsize for stride in view.strides]
+        reaches = [(size - 1) * stride for size, stride in zip(view.shape, strides)]
+        before = -sum(reach for reach in reaches if reach < 0)
+        nbytes = sum(map(abs, reaches)) + dtype.itemsize
+        memory = (ctypes.c_char * nbytes).from_address(self._slots[slot] + offset - before)
+        return np.ndarray(view.shape, dtype, memoryview(memory), before, strides)

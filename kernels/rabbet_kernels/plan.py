@@ -1,0 +1,122 @@
+"""A plan: the steps of a compiled function, in terms that hold on any device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rabbet_kernels.dtypes import Shape
+from rabbet_kernels.memory import Buffer, Cursor, View
+
+
+@dataclass(eq=False)
+class Step:
+    """What the memory planner knows of any step. Devices subclass it for their launches."""
+
+    reads: tuple[View, ...]
+    writes: tuple[View, ...]
+
+    @property
+    def blocks(self) -> Sequence[Sequence[Step]]:
+        """The step lists nested in this one."""
+        return ()
+
+    @property
+    def may_fail(self) -> bool:
+        return any(step.may_fail for block in self.blocks for step in block)
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each element is written after the elements at its own position are read."""
+        return False
+
+
+class Instruction(NamedTuple):
+    """One element-wise primitive. Registers number a loop's reads, then its instructions."""
+
+    op: str
+    dtype: str
+    registers: tuple[int, ...]
+
+
+class Result(NamedTuple):
+    """The register that a loop writes, and the op that combines values written to one place."""
+
+    register: int
+    reducer: str | None = None
+
+
+@dataclass(eq=False)
+class Loop(Step):
+    """Fused element-wise work and reductions. Every view has the loop's `shape`.
+
+    The view of a reduction has stride 0 on the reduced axes, which all reductions share.
+    """
+
+    shape: Shape
+    body: tuple[Instruction, ...]
+    results: tuple[Result, ...]
+
+    @staticmethod
+    def copy(source: View, target: View) -> Loop:
+        """Copy `source` to `target`, converting the dtype if they differ."""
+        body = () if source.dtype == target.dtype else (Instruction("cast", target.dtype, (0,)),)
+        return Loop((source,), (target,), target.shape, body, (Result(len(body)),))
+
+    @staticmethod
+    def fill(target: View, value: float) -> Loop:
+        return Loop.copy(View.filled(value, target.shape, target.dtype), target)
+
+
+@dataclass(eq=False)
+class Call(Step):
+    """One primitive, with contiguous outputs. If a device leaves it in a plan, NumPy runs it."""
+
+    op: str
+    params: Mapping[str, Any]
+
+    @property
+    def may_fail(self) -> bool:
+        return True
+
+
+@dataclass(eq=False)
+class Branch(Step):
+    """Runs the one of `cases` that `reads[0]`, an int32 scalar, selects. The index is clamped."""
+
+    cases: tuple[list[Step], ...]
+
+    @property
+    def blocks(self) -> Sequence[Sequence[Step]]:
+        return self.cases
+
+
+@dataclass(eq=False)
+class Repeat(Step):
+    """Runs `body` `turns` times or, given an int32 scalar, for as long as that is positive."""
+
+    body: list[Step]
+    turns: int | View
+    cursors: tuple[Cursor, ...]
+
+    @property
+    def blocks(self) -> Sequence[Sequence[Step]]:
+        return (self.body,)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Each buffer of `steps` resolves to an argument, a constant, a cursor or the arena."""
+
+    steps: list[Step]
+    arguments: tuple[Buffer, ...]
+    arena: Buffer
+
+
+def walk(steps: Sequence[Step]) -> Iterator[Step]:
+    """Each of `steps`, followed by those nested in it."""
+    for step in steps:
+        yield step
+        for block in step.blocks:
+            yield from walk(block)

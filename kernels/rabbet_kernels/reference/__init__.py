@@ -1,0 +1,33 @@
+"""The NumPy kernel of every primitive: the eager executor, and the oracle for the others."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rabbet_kernels.dtypes import NARROW_FLOATS, NUMPY, Array
+from rabbet_kernels.reference import arrays, elementwise, indexing, random, windows
+
+_MOVEMENT = {**arrays.MOVEMENT, **indexing.MOVEMENT}
+KERNELS: dict[str, Callable[..., Any]] = {
+    **_MOVEMENT,
+    **arrays.KERNELS,
+    **elementwise.KERNELS,
+    **indexing.KERNELS,
+    **random.KERNELS,
+    **windows.KERNELS,
+}
+_NARROW = frozenset(NUMPY[name] for name in NARROW_FLOATS)
+
+
+@np.errstate(all="ignore")
+def run(
+    op: str, inputs: Sequence[Array], params: Mapping[str, Any], dtypes: Sequence[str]
+) -> list[Array]:
+    """The outputs of one primitive, in `dtypes`. They may be views of the inputs."""
+    if op not in _MOVEMENT:
+        inputs = [x.astype(np.float32) if x.dtype in _NARROW else x for x in inputs]
+    results = KERNELS[op](*inputs, **params)
+    if not isinstance(results, tuple):
+        return [np.asarray(results, NUMPY[dtypes[0]])]
+    return [np.asarray(x, NUMPY[dtype]) for x, dtype in zip(results, dtypes, strict=True)]

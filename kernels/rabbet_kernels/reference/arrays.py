@@ -1,0 +1,85 @@
+"""Kernels that rearrange, reduce and multiply whole arrays."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rabbet_kernels.dtypes import NUMPY, Array, Shape
+
+
+def identity(x: Array) -> Array:
+    return x
+
+
+def reshape(x: Array, *, shape: Shape) -> Array:
+    return x.reshape(shape)
+
+
+def bitcast(x: Array, *, dtype: str) -> Array:
+    return x.view(NUMPY[dtype])
+
+
+def slice_(x: Array, *, ranges: tuple[range, ...]) -> Array:
+    return x[(*(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in ranges), ...)]
+
+
+def unslice(x: Array, *, ranges: tuple[range, ...], shape: Shape) -> Array:
+    result = np.zeros(shape, x.dtype)
+    slice_(result, ranges=ranges)[...] = x
+    return result
+
+
+def split(x: Array, *, axis: int, sizes: Shape) -> tuple[Array, ...]:
+    return tuple(np.split(x, list(itertools.accumulate(sizes[:-1])), axis))
+
+
+def concatenate(*parts: Array, axis: int) -> Array:
+    return np.concatenate(parts, axis)
+
+
+def reduce_sum(x: Array, *, axes: Shape) -> Array:
+    # NumPy adds pairwise only along the last axis; on the others float32 would drift.
+    return np.add.reduce(x, axes, np.float64 if x.dtype == np.float32 else x.dtype, keepdims=True)
+
+
+def reduce_prod(x: Array, *, axes: Shape) -> Array:
+    return np.multiply.reduce(x, axes, x.dtype, keepdims=True)
+
+
+def reduce_max(x: Array, *, axes: Shape) -> Array:
+    return np.maximum.reduce(x, axes, keepdims=True)
+
+
+def reduce_min(x: Array, *, axes: Shape) -> Array:
+    return np.minimum.reduce(x, axes, keepdims=True)
+
+
+def cumsum(x: Array, *, axis: int) -> Array:
+    return np.cumsum(x, axis, x.dtype)
+
+
+def argsort(x: Array) -> Array:
+    return np.argsort(x, kind="stable")
+
+
+def qr(x: Array, *, mode: Any) -> tuple[Array, ...]:
+    return tuple(np.linalg.qr(x, mode))
+
+
+MOVEMENT: dict[str, Callable[..., Any]] = {
+    "stop_gradient": identity,
+    "transpose": np.transpose,
+    "broadcast_to": np.broadcast_to,
+    "slice": slice_,
+    "bitcast": bitcast,
+    **{kernel.__name__: kernel for kernel in (identity, reshape, unslice, split, concatenate)},
+}
+KERNELS: dict[str, Callable[..., Any]] = {
+    "matmul": np.matmul,
+    **{
+        kernel.__name__: kernel
+        for kernel in (reduce_sum, reduce_prod, reduce_max, reduce_min, cumsum, argsort, qr)
+    },
+}

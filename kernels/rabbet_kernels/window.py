@@ -1,0 +1,31 @@
+"""Where a sliding window lies on its input, with every padding convention already resolved."""
+
+from typing import NamedTuple, TypeAlias
+
+
+class Span(NamedTuple):
+    """One spatial axis, with `low` and `high` cells of padding at its ends.
+
+    Positions outside `range(input)` are padding. Kernels never work out a size of their own:
+    they loop over `output`, which is also what the shape rule declares.
+    """
+
+    input: int
+    output: int
+    size: int
+    stride: int
+    dilation: int
+    low: int
+    high: int
+
+    def position(self, output: int, tap: int) -> int:
+        return output * self.stride + tap * self.dilation - self.low
+
+    def outputs_reached(self, tap: int) -> range:
+        """The outputs at which `tap` lies on the input, not on padding."""
+        shift = self.position(0, tap)
+        last = min(self.output - 1, (self.input - 1 - shift) // self.stride)
+        return range(max(0, -(shift // self.stride)), last + 1)
+
+
+Window: TypeAlias = tuple[Span, ...]
