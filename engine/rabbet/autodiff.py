@@ -1,0 +1,199 @@
+"""Gradients of functions, and gradients written by hand."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optree
+
+from rabbet.context import context
+from rabbet.errors import shape_error
+from rabbet.graph import Graph
+from rabbet.ops.creation import ones_like, tensor
+from rabbet.primitive import Alias, Gradients, identity, same_spec
+from rabbet.tape import is_tracked, recording
+from rabbet.tensors import Spec, Tensor
+from rabbet.trace import tracing
+from rabbet.variable import Variable
+from rabbet_kernels.dtypes import FLOATS
+
+Pullback = Callable[..., Gradients]
+
+_stop_gradient = Alias("stop_gradient", same_spec)
+
+
+def stop_gradient(x: Any) -> Tensor:
+    """`x`, treated as a constant by differentiation."""
+    x = tensor(x)
+    return _stop_gradient(x) if x.is_traced or is_tracked(x) else x
+
+
+def differentiate(
+    function: Callable[[], tuple[Any, Any]], sources: Sequence[Tensor]
+) -> tuple[Tensor, Any, list[Tensor]]:
+    """Run a function that returns a scalar and anything else. Return both, and the gradients."""
+    for source in sources:
+        if source.dtype not in FLOATS:
+            raise TypeError(f"grad: only floats have gradients, but an argument is {source.spec}.")
+    with recording(sources) as tape:
+        value, auxiliary = function()
+        value = tensor(value)
+    if value.shape:
+        problem = f"the function must return a scalar, but returned shape {value.shape}."
+        raise shape_error("grad", f"{problem} Sum or average it first.")
+    return value, auxiliary, tape.gradients([(value, ones_like(value))], sources)
+
+
+def value_and_grad(
+    function: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
+) -> Callable[..., tuple[Any, Any]]:
+    """A function that returns `(value, gradients)`, or `((value, aux), gradients)`.
+
+    The arguments at `argnums` may be nests of tensors and variables, and their gradients have the
+    same nesting. A variable's gradient covers every read of it, through a closure too.
+    """
+
+    @functools.wraps(function)
+    def evaluate(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        positions = [argnums] if isinstance(argnums, int) else list(argnums)
+        if len({i % len(args) for i in positions if -len(args) <= i < len(args)}) < len(positions):
+            raise ValueError(
+                f"grad: argnums {argnums} must name different ones of the {len(args)} arguments."
+            )
+        chosen: Any = [args[i] for i in positions]
+        leaves, structure = optree.tree_flatten(chosen)
+        leaves = [x if isinstance(x, Variable) else identity(tensor(x)) for x in leaves]
+        arguments = list(args)
+        for i, argument in zip(positions, structure.unflatten(leaves)):
+            arguments[i] = argument
+
+        def run() -> tuple[Any, Any]:
+            result = function(*arguments, **kwargs)
+            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+                raise TypeError("grad: with has_aux, the function must return (value, aux).")
+            return tuple(result) if has_aux else (result, None)
+
+        value, auxiliary, flat = differentiate(run, [tensor(x) for x in leaves])
+        grads: Any = structure.unflatten(flat)
+        return (
+            (value, auxiliary) if has_aux else value,
+            grads[0] if isinstance(argnums, int) else tuple(grads),
+        )
+
+    return evaluate
+
+
+def grad(
+    function: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
+) -> Callable[..., Any]:
+    """Like `value_and_grad`, but returns `gradients`, or `(gradients, aux)`."""
+    evaluate = value_and_grad(function, argnums, has_aux=has_aux)
+
+    @functools.wraps(function)
+    def gradients(*args: Any, **kwargs: Any) -> Any:
+        result, grads = evaluate(*args, **kwargs)
+        return (grads, result[1]) if has_aux else grads
+
+    return gradients
+
+
+def pull_back_through(
+    function: Callable[[Sequence[Tensor]], Sequence[Tensor]],
+    wanted: Sequence[bool],
+    grads: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+) -> list[Tensor]:
+    """Run `function` again under a tape, and return the gradients of the wanted inputs."""
+    inputs = [identity(x) if is_wanted else x for x, is_wanted in zip(inputs, wanted)]
+    sources = [x for x, is_wanted in zip(inputs, wanted) if is_wanted]
+    with recording(sources) as tape:
+        outputs = function(inputs)
+    return tape.gradients(zip(outputs, grads), sources)
+
+
+def spread(wanted: Sequence[bool], grads: Sequence[Tensor]) -> Gradients:
+    """`grads` at the wanted positions, and None at the others."""
+    remaining = iter(grads)
+    return [next(remaining) if is_wanted else None for is_wanted in wanted]
+
+
+def _custom_shape(*inputs: Tensor, counts: tuple[int, int], rule: Pullback) -> list[Spec]:
+    return [x.spec for x in inputs[: counts[0]]]
+
+
+def _custom_pullback(
+    wanted: Sequence[bool],
+    grads: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    *,
+    counts: tuple[int, int],
+    rule: Pullback,
+) -> Gradients:
+    return [*[None] * counts[0], *rule(*grads, *inputs[sum(counts) :])]
+
+
+# Its inputs are the results, the arguments that they depend on, and what else the rule reads.
+_custom = Alias("custom_gradient", _custom_shape, pullback=_custom_pullback)
+
+
+def _replay_rule(graph: Graph, wanted: Sequence[bool], *inputs: Tensor) -> Gradients:
+    return spread(wanted, graph.replay(inputs))
+
+
+def with_gradient(
+    results: Sequence[Tensor], arguments: Sequence[Tensor], rule: Pullback
+) -> Sequence[Tensor]:
+    """`results`, differentiated by `rule(*result_gradients)`, which returns one per argument.
+
+    Higher derivatives come from differentiating the rule, through the tensors it closes over.
+    """
+    residuals: list[Tensor] = []
+    if context.trace is not None and context.trace.outer is not None:
+        # A sub-graph is differentiated after its trace has ended, when the closure is no good.
+        with tracing() as trace:
+            upstream = [trace.placeholder(x.spec) for x in results]
+            found = rule(*upstream)
+        grads = [x for x in found if x is not None]
+        captured = trace.capture(grads)
+        graph = trace.graph([*upstream, *captured, *trace.initial.values()], grads)
+        residuals = [*captured, *(cell.read() for cell in trace.initial)]
+        rule = functools.partial(_replay_rule, graph, [x is not None for x in found])
+    elif not context.tapes:
+        return results
+    params = {"counts": (len(results), len(arguments)), "rule": rule}
+    return _custom.bind([*results, *arguments, *residuals], params)
+
+
+def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callable[..., Any]:
+    """Decorate a function of tensors that returns `(result, backward)`.
+
+    `backward(upstream)` returns the gradient of the argument, or a tuple with one for each
+    positional argument. None stands for zeros. Nothing else that the function reads gets any.
+    """
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        arguments = [tensor(x) for x in args]
+        result, backward = function(*arguments, **kwargs)
+        results, structure = optree.tree_flatten(result)
+
+        def rule(*upstream: Tensor) -> Gradients:
+            found = backward(structure.unflatten(upstream))
+            found = found if isinstance(found, tuple | list) else [found]
+            if len(found) != len(arguments):
+                problem = f"{len(arguments)} arguments need as many gradients, not {len(found)}."
+                raise shape_error("custom_gradient", problem)
+            return [g if g is None else _as_gradient_of(x, g) for x, g in zip(arguments, found)]
+
+        return structure.unflatten(with_gradient([tensor(x) for x in results], arguments, rule))
+
+    return call
+
+
+def _as_gradient_of(argument: Tensor, value: Any) -> Tensor:
+    grad = tensor(value, argument.dtype)
+    if grad.shape != argument.shape:
+        problem = f"an argument of shape {argument.shape} got a gradient of shape {grad.shape}."
+        raise shape_error("custom_gradient", problem)
+    return grad

@@ -1,0 +1,36 @@
+"""What the current thread is in the middle of: a trace, some tapes, pending writes, a layer."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rabbet.state import Frame
+    from rabbet.tape import Tape
+    from rabbet.trace import Trace
+
+
+class _Context(threading.local):
+    trace: Trace | None = None
+    frame: Frame | None = None
+    tapes: tuple[Tape, ...] = ()
+    layer: str = ""  # The path of the layer that is running, for errors and printed graphs.
+
+    @contextlib.contextmanager
+    def using(self, **settings: Any) -> Iterator[None]:
+        previous = {name: getattr(self, name) for name in settings}
+        try:
+            vars(self).update(settings)
+            yield
+        finally:
+            vars(self).update(previous)
+
+    def outside_traces(self) -> contextlib.AbstractContextManager[None]:
+        """Compute real values at once, whatever is being traced."""
+        return self.using(trace=None, frame=None, tapes=())
+
+
+context = _Context()

@@ -1,0 +1,159 @@
+"""`scan`: a loop over the first axis of some tensors, with a carry."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rabbet.autodiff import spread, with_gradient
+from rabbet.context import context
+from rabbet.control.scan_gradient import Scan, linearize
+from rabbet.control.staging import Body, Layout, Tensors, Turn, trace_body
+from rabbet.errors import shape_error
+from rabbet.graph import Graph, Node, Value
+from rabbet.ops.creation import zeros
+from rabbet.ops.shapes import stack, unstack
+from rabbet.primitive import Control, Gradients
+from rabbet.tape import is_tracked
+from rabbet.tensors import Spec, Tensor
+
+
+def _item_specs(sequences: Tensors) -> list[Spec]:
+    return [Spec(x.shape[1:], x.dtype) for x in sequences]
+
+
+def _loop_eagerly(
+    turn: Turn, carry: Tensors, sequences: Tensors, length: int, reverse: bool
+) -> tuple[Tensors, Tensors]:
+    if length == 0:
+        body = trace_body(turn, carry, _item_specs(sequences))
+        return carry, [zeros((0, *y.shape), y.dtype) for y in body.graph.outputs[len(body.carry) :]]
+    items, outputs = [unstack(x) for x in sequences], []
+    order = slice(None, None, -1 if reverse else 1)
+    for i in range(length)[order]:
+        carry, produced = turn(carry, [sequence[i] for sequence in items])
+        outputs.append(produced)
+    return carry, [stack(column) for column in zip(*outputs[order])]
+
+
+def _scan_shape(*inputs: Tensor, **params: Any) -> list[Spec]:
+    loop = Scan(**params)
+    stacked = [Spec((loop.length, *y.shape), y.dtype) for y in loop.graph.outputs[loop.carried :]]
+    return [x.spec for x in inputs[: loop.carried]] + stacked
+
+
+def _run_scan(*inputs: Tensor, **params: Any) -> list[Tensor]:
+    loop = Scan(**params)
+    carry, sequences, fixed = loop.split(inputs)
+
+    def turn(state: Tensors, items: Tensors) -> tuple[Tensors, Tensors]:
+        results = loop.graph.replay([*state, *items, *fixed])
+        return results[: loop.carried], results[loop.carried :]
+
+    final, outputs = _loop_eagerly(turn, carry, sequences, loop.length, loop.reverse)
+    return [*final, *outputs]
+
+
+def _scan_pullback(
+    wanted: Sequence[bool], grads: Tensors, outputs: Tensors, inputs: Tensors, **params: Any
+) -> Gradients:
+    _, pullback = linearize(Scan(**params), inputs, wanted, scan_flat)
+    return spread(wanted, pullback(grads))
+
+
+_scan = Control("scan", _scan_shape, pullback=_scan_pullback, run=_run_scan)
+
+
+def _hoist_fixed_work(body: Body) -> Body:
+    """Move what is the same on every turn out of the loop."""
+    graph = body.graph
+    split = len(graph.inputs) - len(body.fixed)
+    varying = set(graph.inputs[:split])
+    inside: list[Node] = []
+    outside: list[Node] = []
+    for node in graph.nodes:
+        if node.has_effect or node.subgraphs or not varying.isdisjoint(node.inputs):
+            varying.update(node.outputs)
+            inside.append(node)
+        else:
+            outside.append(node)
+    used = dict.fromkeys([*(x for node in inside for x in node.inputs), *graph.outputs])
+    fixed = tuple(x for x in used if x not in varying and x.constant is None)
+    return body._replace(
+        graph=Graph((*graph.inputs[:split], *fixed), tuple(inside), graph.outputs),
+        fixed=Graph(graph.inputs[split:], tuple(outside), fixed).replay(body.fixed),
+    )
+
+
+def _spread_rule(
+    pullback: Callable[[Tensors], Tensors], wanted: Sequence[bool], *grads: Tensor
+) -> Gradients:
+    return spread(wanted, pullback(grads))
+
+
+def scan_flat(
+    turn: Turn,
+    carry: Tensors,
+    sequences: Tensors,
+    length: int,
+    reverse: bool,
+    keep_residuals: bool = False,
+) -> tuple[Tensors, Tensors]:
+    """`scan` on flat lists. With `keep_residuals`, a gradient will not run the loop again."""
+    if context.trace is None:
+        return _loop_eagerly(turn, carry, sequences, length, reverse)
+    body = _hoist_fixed_work(trace_body(turn, carry, _item_specs(sequences)))
+    graph, carried = body.graph, len(body.carry)
+
+    # An output that is an item of a sequence, or another output, need not be stacked again.
+    stacks: dict[Value, Tensor] = dict(zip(graph.inputs[carried:], sequences))
+    fresh = [y for y in dict.fromkeys(graph.outputs[carried:]) if y not in stacks]
+    trimmed = Graph(graph.inputs, graph.nodes, (*graph.outputs[:carried], *fresh))
+    loop = Scan((trimmed,), carried, len(sequences), length, reverse)
+    inputs = [*body.carry, *sequences, *body.fixed]
+    wanted = [is_tracked(x) for x in inputs]
+    if keep_residuals and any(wanted):
+        results, pullback = linearize(loop, inputs, wanted, scan_flat)
+        results = with_gradient(results, inputs, functools.partial(_spread_rule, pullback, wanted))
+    else:
+        results = _scan.bind(inputs, loop._asdict())
+    carry, outputs = body.finish(results)
+    stacks.update(zip(fresh, outputs))
+    return carry, [stacks[y] for y in graph.outputs[carried:]]
+
+
+def _length(sequences: Tensors, length: int | None) -> int:
+    lengths = {x.shape[0] if x.shape else -1 for x in sequences}
+    lengths.update([] if length is None else [int(length)])
+    if len(lengths) != 1 or min(lengths) < 0:
+        shapes = [x.shape for x in sequences]
+        raise shape_error("scan", f"shapes {shapes} and length {length} must give one length.")
+    return lengths.pop()
+
+
+def scan(
+    function: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    *,
+    length: int | None = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Run `carry, y = function(carry, x)` for each `x` along the first axis of `xs`.
+
+    Returns the last carry and the stacked `y`s, in the order of `xs` even with `reverse`. All
+    three may be nests. The carry must keep its shapes and dtypes.
+    """
+    state, sequences = Layout(init), Layout(xs)
+    produced: list[Layout] = []
+
+    def turn(carry: Tensors, items: Tensors) -> tuple[Tensors, Tensors]:
+        new, y = function(state.build(carry), sequences.build(items))
+        if not produced:
+            produced.append(Layout(y))
+        return state.match(new, "scan", "the carries"), produced[0].match(y, "scan", "the outputs")
+
+    turns = _length(sequences.tensors, length)
+    # Inside a sub-graph it is not yet known which gradients will be asked for.
+    is_outermost = context.trace is not None and context.trace.outer is None
+    carry, ys = scan_flat(turn, state.tensors, sequences.tensors, turns, reverse, is_outermost)
+    return state.build(carry), produced[0].build(ys)

@@ -1,0 +1,22 @@
+"""Rabbet's errors. Keras rebuilds an error from its message, so each takes only that."""
+
+from rabbet.context import context
+from rabbet_kernels.errors import BoundsError
+
+__all__ = ["BoundsError", "ShapeError", "TracingError", "locate", "shape_error"]
+
+
+class ShapeError(ValueError):
+    """Shapes that an op cannot work with."""
+
+
+class TracingError(TypeError):
+    """A traced tensor was asked for its value, or was used after its trace had ended."""
+
+
+def locate(op: str) -> str:
+    return f"{op} in layer '{context.layer}'" if context.layer else op
+
+
+def shape_error(op: str, problem: str) -> ShapeError:
+    return ShapeError(f"{locate(op)}: {problem}")

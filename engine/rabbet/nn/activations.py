@@ -1,0 +1,79 @@
+"""Activations, and the softmax family."""
+
+import math
+from typing import Any
+
+from rabbet.autodiff import stop_gradient, with_gradient
+from rabbet.ops import elementwise as ops
+from rabbet.ops.arguments import Axes, check_axes
+from rabbet.ops.creation import cast, promote, tensor
+from rabbet.ops.elementwise import sigmoid
+from rabbet.ops.shapes import squeeze
+from rabbet.tensors import Tensor
+from rabbet_kernels.dtypes import FLOATS, compute_dtype
+
+__all__ = ["gelu", "log_softmax", "logsumexp", "relu", "sigmoid", "softmax", "softplus", "widen"]
+
+
+def widen(x: Any) -> tuple[Tensor, str]:
+    """`x` in the dtype to compute in, and the float dtype that the result should have."""
+    (x,) = promote(x, inexact=True)
+    return cast(x, compute_dtype(x.dtype)), x.dtype
+
+
+def relu(x: Any, ceiling: float | None = None) -> Tensor:
+    x = tensor(x)
+    if x.dtype not in FLOATS:
+        return ops.clip(x, False, ceiling)
+    return ops.rectify(x, math.inf if ceiling is None else ceiling)
+
+
+def softplus(x: Any) -> Tensor:
+    (x,) = promote(x, inexact=True)
+    y = ops.maximum(x, 0) + ops.log1p(ops.exp(-ops.abs(x)))
+    return with_gradient([y], [x], lambda grad: [grad * sigmoid(x)])[0]
+
+
+def gelu(x: Any, approximate: bool = False) -> Tensor:
+    x, dtype = widen(x)
+    if approximate:
+        curve = ops.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
+    else:
+        curve = ops.erf(x * math.sqrt(0.5))
+    return cast(x * (0.5 * curve + 0.5), dtype)
+
+
+def _peak(x: Tensor, axis: Axes) -> Tensor:
+    """What to subtract so that `exp` cannot overflow. It cancels out, so it needs no gradient."""
+    x = stop_gradient(x)
+    return x.max(axis, keepdims=True) if x.size else x.sum(axis, keepdims=True)
+
+
+def softmax(x: Any, axis: Axes = -1) -> Tensor:
+    x, dtype = widen(x)
+    powers = ops.exp(x - _peak(x, axis))
+    y = powers / powers.sum(axis, keepdims=True)
+
+    def rule(grad: Tensor) -> list[Tensor]:
+        return [y * (grad - (grad * y).sum(axis, keepdims=True))]
+
+    return cast(with_gradient([y], [x], rule)[0], dtype)
+
+
+def log_softmax(x: Any, axis: Axes = -1) -> Tensor:
+    x, dtype = widen(x)
+    shifted = x - _peak(x, axis)
+    y = shifted - ops.log(ops.exp(shifted).sum(axis, keepdims=True))
+
+    def rule(grad: Tensor) -> list[Tensor]:
+        return [grad - ops.exp(y) * grad.sum(axis, keepdims=True)]
+
+    return cast(with_gradient([y], [x], rule)[0], dtype)
+
+
+def logsumexp(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    x, dtype = widen(x)
+    peak = _peak(x, axis)
+    peak = ops.where(ops.isfinite(peak), peak, 0)
+    y = cast(peak + ops.log(ops.exp(x - peak).sum(axis, keepdims=True)), dtype)
+    return y if keepdims else squeeze(y, check_axes("logsumexp", axis, x.shape))

@@ -1,0 +1,146 @@
+"""The matrix product, and `einsum` on top of it."""
+
+import collections
+import math
+import re
+from typing import Any
+
+from rabbet.errors import shape_error
+from rabbet.ops.arguments import broadcast_shapes
+from rabbet.ops.creation import arange, cast, promote
+from rabbet.ops.shapes import broadcast_to, moveaxis, reshape, squeeze, swapaxes, transpose
+from rabbet.primitive import Primitive
+from rabbet.tensors import Spec, Tensor
+
+
+def _check_inner_sizes(a: Tensor, b: Tensor) -> None:
+    if not a.shape or not b.shape:
+        raise shape_error("matmul", f"shapes {a.shape} and {b.shape} must have at least one axis.")
+    columns, rows = a.shape[-1], b.shape[-min(b.ndim, 2)]
+    if columns != rows:
+        sizes = f"the first has {columns} columns and the second {rows} rows"
+        raise shape_error("matmul", f"shapes {a.shape} and {b.shape} do not fit: {sizes}.")
+
+
+def _matmul_shape(a: Tensor, b: Tensor) -> Spec:
+    _check_inner_sizes(a, b)
+    assert a.shape[:-2] == b.shape[:-2], "matmul() broadcasts the batch axes"
+    return Spec((*a.shape[:-1], b.shape[-1]), a.dtype)
+
+
+def _matmul_left_gradient(grad: Tensor, out: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return matmul_primitive(grad, swapaxes(b, -1, -2))
+
+
+def _matmul_right_gradient(grad: Tensor, out: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return matmul_primitive(swapaxes(a, -1, -2), grad)
+
+
+matmul_primitive = Primitive(
+    "matmul", _matmul_shape, [_matmul_left_gradient, _matmul_right_gradient]
+)
+
+
+def matmul(a: Any, b: Any) -> Tensor:
+    a, b = promote(a, b)
+    _check_inner_sizes(a, b)
+    if a.dtype == "bool":
+        return matmul(cast(a, "int32"), cast(b, "int32")) > 0
+    if b.ndim <= 2:
+        # One tall product, so that the gradient of `b` is one product too.
+        rows = reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))
+        columns = reshape(b, (b.shape[0], math.prod(b.shape[1:])))
+        return reshape(matmul_primitive(rows, columns), a.shape[:-1] + b.shape[1:])
+    if a.ndim == 1:
+        return squeeze(matmul(a[None], b), -2)
+    batch = broadcast_shapes("matmul", (*a.shape[:-2], 1, 1), (*b.shape[:-2], 1, 1))[:-2]
+    return matmul_primitive(*(broadcast_to(x, batch + x.shape[-2:]) for x in (a, b)))
+
+
+_TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
+Labels = list[str]
+
+
+def _labels(term: str, dots: int) -> Labels:
+    """The labels of a term whose ellipsis covers `dots` axes. Those are numbered from the end."""
+    before, ellipsis, after = term.partition("...")
+    return [*before, *map(str, range(-dots if ellipsis else 0, 0)), *after]
+
+
+def _parse(subscripts: str, operands: list[Tensor]) -> tuple[list[Labels], Labels]:
+    left, arrow, right = subscripts.replace(" ", "").partition("->")
+    terms = left.split(",")
+    dots = [x.ndim - len(term.replace("...", "")) for term, x in zip(terms, operands)]
+    inputs = [_labels(term, count) for term, count in zip(terms, dots)]
+    counts = collections.Counter(label for labels in inputs for label in labels)
+    if not arrow:
+        right = "..." + "".join(sorted(c for c, n in counts.items() if n == 1 and c.isalpha()))
+    output = _labels(right, max(dots, default=0))
+    if (
+        not all(map(_TERM.fullmatch, (*terms, right)))
+        or [len(labels) for labels in inputs] != [x.ndim for x in operands]
+        or len(terms) != len(operands)
+        or len(set(output).intersection(counts)) != len(output)
+    ):
+        shapes = [x.shape for x in operands]
+        raise shape_error("einsum", f"{subscripts!r} does not describe shapes {shapes}.")
+    return inputs, output
+
+
+def _take_diagonals(x: Tensor, labels: Labels) -> tuple[Tensor, Labels]:
+    for label in dict.fromkeys(labels):
+        axes = [i for i, other in enumerate(labels) if other == label]
+        if len(axes) > 1:
+            diagonal = (arange(x.shape[axes[0]]),) * len(axes)
+            x = moveaxis(x, axes, range(len(axes)))[diagonal]
+            labels = [label, *(other for other in labels if other != label)]
+    return x, labels
+
+
+def _sum_others(x: Tensor, labels: Labels, kept: set[str]) -> tuple[Tensor, Labels]:
+    axes = [i for i, label in enumerate(labels) if label not in kept]
+    return cast(x.sum(axes), x.dtype), [label for label in labels if label in kept]
+
+
+def _contract(
+    a: Tensor, left: Labels, b: Tensor, right: Labels, kept: set[str]
+) -> tuple[Tensor, Labels]:
+    a, left = _sum_others(a, left, kept | set(right))
+    b, right = _sum_others(b, right, kept | set(left))
+    size = dict(zip(left + right, a.shape + b.shape))
+    batch = [label for label in left if label in right and label in kept]
+    depth = [label for label in left if label in right and label not in kept]
+    rows = [label for label in left if label not in right]
+    columns = [label for label in right if label not in left]
+
+    def as_matrices(x: Tensor, labels: Labels, *groups: Labels) -> Tensor:
+        order = [labels.index(label) for group in (batch, *groups) for label in group]
+        merged = [math.prod(size[label] for label in group) for group in groups]
+        return reshape(transpose(x, order), [*(size[label] for label in batch), *merged])
+
+    a, b = as_matrices(a, left, rows, depth), as_matrices(b, right, depth, columns)
+    labels = batch + rows + columns
+    return reshape(matmul(a, b) if depth else a * b, [size[label] for label in labels]), labels
+
+
+def einsum(subscripts: str, *operands: Any) -> Tensor:
+    """Like NumPy's. Operands are contracted from left to right."""
+    tensors = promote(*operands)
+    inputs, output = _parse(subscripts, tensors)
+    sizes: dict[str, int] = {}
+    for labels, x in zip(inputs, tensors):
+        for label, size in zip(labels, x.shape):
+            if size != 1 and sizes.setdefault(label, size) != size:
+                shapes = " and ".join(str(x.shape) for x in tensors)
+                problem = f"in {subscripts!r}, shapes {shapes} disagree: {sizes[label]} and {size}."
+                raise shape_error("einsum", problem)
+
+    terms = [
+        _take_diagonals(broadcast_to(x, [sizes.get(label, 1) for label in labels]), labels)
+        for x, labels in zip(tensors, inputs)
+    ]
+    result = terms[0]
+    for i, term in enumerate(terms[1:], start=2):
+        result = _contract(*result, *term, kept=set(output).union(*inputs[i:]))
+    x, labels = _sum_others(*result, set(output))
+    return transpose(x, [labels.index(label) for label in output])

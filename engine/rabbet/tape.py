@@ -1,0 +1,79 @@
+"""Reverse-mode differentiation. One tape serves eager and traced code, and tapes nest."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from rabbet.context import context
+from rabbet.dtypes import INEXACT
+from rabbet.ops.creation import zeros_like
+from rabbet.primitive import Params, Primitive
+from rabbet.tensors import Tensor
+
+
+class _Entry(NamedTuple):
+    primitive: Primitive
+    inputs: Sequence[Tensor]
+    params: Params
+    outputs: Sequence[Tensor]
+    layer: str
+
+
+class Tape:
+    def __init__(self, sources: Iterable[Tensor]) -> None:
+        self.tracked = set(sources)
+        self._entries: list[_Entry] = []
+
+    def record(
+        self,
+        primitive: Primitive,
+        inputs: Sequence[Tensor],
+        params: Params,
+        outputs: Sequence[Tensor],
+    ) -> None:
+        if primitive.is_differentiable and not self.tracked.isdisjoint(inputs):
+            self.tracked.update(x for x in outputs if x.dtype in INEXACT)
+            self._entries.append(_Entry(primitive, inputs, params, outputs, context.layer))
+
+    def gradients(
+        self, seeds: Iterable[tuple[Tensor, Tensor]], sources: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """The gradient of each source, given pairs of an output and its gradient.
+
+        The rules apply primitives, so an enclosing tape or trace records them in turn.
+        """
+        grads: dict[Tensor, Tensor] = {}
+
+        def accumulate(pairs: Iterable[tuple[Tensor, Tensor | None]]) -> None:
+            for x, grad in pairs:
+                if grad is not None and x in self.tracked:
+                    grads[x] = grads[x] + grad if x in grads else grad
+
+        def take(x: Tensor) -> Tensor:
+            return grads.pop(x) if x in grads else zeros_like(x)
+
+        accumulate(seeds)
+        with context.using(layer=context.layer):
+            while (
+                self._entries
+            ):  # Popping frees each entry's tensors as soon as they are done with.
+                primitive, inputs, params, outputs, context.layer = self._entries.pop()
+                if any(x in grads for x in outputs):
+                    wanted = [x in self.tracked for x in inputs]
+                    upstream = [take(x) for x in outputs]
+                    found = primitive.pull_back(wanted, upstream, outputs, inputs, params)
+                    accumulate(zip(inputs, found))
+        return [grads[x] if x in grads else zeros_like(x) for x in sources]
+
+
+@contextlib.contextmanager
+def recording(sources: Iterable[Tensor]) -> Iterator[Tape]:
+    tape = Tape(sources)
+    with context.using(tapes=(*context.tapes, tape)):
+        yield tape
+
+
+def is_tracked(x: Tensor) -> bool:
+    return any(x in tape.tracked for tape in context.tapes)

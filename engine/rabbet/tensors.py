@@ -1,0 +1,83 @@
+"""The immutable tensor: values that exist, or a stand-in for them inside a trace."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from rabbet.errors import TracingError, locate
+from rabbet.operators import Operators
+from rabbet_kernels.dtypes import NAMES, Array, Shape
+
+if TYPE_CHECKING:
+    from rabbet.graph import Value
+    from rabbet.trace import Trace
+
+
+class Spec(NamedTuple):
+    """All that is known of a tensor before it is computed."""
+
+    shape: Shape
+    dtype: str
+
+    def __str__(self) -> str:
+        return f"{self.dtype} of shape {self.shape}"
+
+
+class Tensor(Operators):
+    """An immutable array. Make one with `rabbet.tensor`."""
+
+    _array: Array | None = None
+    _trace: Trace | None = None
+    _value: Value
+
+    @staticmethod
+    def holding(array: Array) -> Tensor:
+        """Wrap an array that nobody will change."""
+        tensor = Tensor()
+        tensor.shape, tensor.dtype, tensor._array = array.shape, NAMES[array.dtype], array
+        return tensor
+
+    @staticmethod
+    def standing_for(value: Value, trace: Trace) -> Tensor:
+        tensor = Tensor()
+        tensor.shape, tensor.dtype = value.shape, value.dtype
+        tensor._value, tensor._trace = value, trace
+        return tensor
+
+    def __rabbet_tensor__(self) -> Tensor:
+        return self
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.dtype)
+
+    @property
+    def is_traced(self) -> bool:
+        return self._trace is not None
+
+    @property
+    def array(self) -> Array:
+        """The values themselves, which must not be changed."""
+        if self._array is None:
+            raise self.misuse()
+        return self._array
+
+    def misuse(self) -> TracingError:
+        if self._trace is not None and self._trace.is_open:
+            return TracingError(
+                f"{locate('The code')} needs the value of a tensor ({self.spec}) that is being "
+                "traced, and has none yet. Use `cond` or `where` in place of `if`, and tensor ops "
+                "in place of NumPy, `int` and `float`."
+            )
+        return TracingError(
+            f"A traced tensor ({self.spec}) was used after its trace had ended. Return it from the "
+            "compiled function, branch or loop that made it, or assign it to a variable."
+        )
+
+    def __repr__(self) -> str:
+        if self._array is None:
+            return f"Tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
+        values = np.array2string(self._array, separator=", ", prefix="Tensor(")
+        return f"Tensor({values}, dtype={self.dtype})"

@@ -1,0 +1,41 @@
+"""The mutable counterpart of a tensor."""
+
+from typing import Any
+
+from rabbet.errors import shape_error
+from rabbet.operators import Operators
+from rabbet.ops.creation import tensor
+from rabbet.state import Cell
+from rabbet.tensors import Tensor
+
+
+class Variable(Operators):
+    """A value that can be assigned, also inside `jit`. Its shape and dtype never change."""
+
+    def __init__(self, value: Any, dtype: Any = None) -> None:
+        self._cell = Cell(tensor(value, dtype))
+        self.shape, self.dtype = self._cell.spec
+
+    def __rabbet_tensor__(self) -> Tensor:
+        return self._cell.read()
+
+    @property
+    def value(self) -> Tensor:
+        """The current value. Later assignments do not change it."""
+        return self._cell.read()
+
+    def assign(self, value: Any) -> None:
+        new = tensor(value, self.dtype)
+        if new.shape != self.shape:
+            problem = f"a variable of shape {self.shape} cannot take a value of shape {new.shape}."
+            raise shape_error("assign", problem)
+        self._cell.write(new)
+
+    def assign_add(self, value: Any) -> None:
+        self.assign(self + value)
+
+    def assign_sub(self, value: Any) -> None:
+        self.assign(self - value)
+
+    def __repr__(self) -> str:
+        return f"Variable({self._cell.read_stored()!r})"
