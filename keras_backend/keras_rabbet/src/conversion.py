@@ -1,0 +1,62 @@
+"""Keras's dtype rules, applied once for every op."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from keras.src.backend import config
+from keras.src.backend.common import dtypes
+
+import rabbet
+from rabbet import Tensor
+
+_WEAK = (bool, int, float)
+
+
+def convert_to_tensor(
+    x: Any, dtype: Any = None, sparse: bool | None = None, ragged: bool | None = None
+) -> Tensor:
+    if sparse or ragged:
+        raise ValueError("Rabbet has no sparse or ragged tensors.")
+    if dtype is not None:
+        return rabbet.tensor(x, dtypes.standardize_dtype(dtype))
+    if type(x) is Tensor:
+        return x
+    tensor = rabbet.tensor(x)
+    is_python_data = not hasattr(x, "dtype") and not tensor.is_traced
+    if is_python_data and tensor.dtype == "float32" != config.floatx():
+        return rabbet.tensor(x, config.floatx())
+    return tensor
+
+
+def convert_to_numpy(x: Any) -> np.ndarray:
+    return np.array(x)
+
+
+@functools.cache
+def _result_type(floatx: str, x64_mode: str, inexact: bool, *types: Any) -> str:
+    """`floatx` and `x64_mode` are read by Keras, and here only to key the cache."""
+    if len(set(types)) == 1 and types[0] in dtypes.FLOAT8_TYPES:
+        return types[0]
+    dtype = dtypes.result_type(*types)
+    return dtypes.promote_to_float_dtype(dtype) if inexact else dtype
+
+
+def promote(*operands: Any, inexact: bool = False) -> list[Tensor]:
+    """The operands as tensors of the dtype that Keras declares for their result."""
+    values = [x if type(x) in _WEAK else convert_to_tensor(x) for x in operands]
+    types: list[Any] = [x.dtype if type(x) is Tensor else type(x) for x in values]
+    dtype = _result_type(config.floatx(), config.x64_mode(), inexact, *types)
+    return [rabbet.tensor(x, dtype) for x in values]
+
+
+def canonical(x: Any) -> Tensor:
+    return promote(x)[0]
+
+
+def floating(x: Any) -> Tensor:
+    return promote(x, inexact=True)[0]
+
+
+def or_floatx(dtype: Any) -> str:
+    return dtypes.standardize_dtype(dtype)

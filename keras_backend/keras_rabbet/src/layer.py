@@ -1,0 +1,38 @@
+"""The first base class of every Keras layer."""
+
+import threading
+from typing import Any
+
+from keras_rabbet.src import edits
+from rabbet.context import context
+
+# What Keras and the trainer set as they go, none of which changes what a layer computes.
+_BOOKKEEPING = frozenset(
+    {"_called", "_lock", "_initial_epoch", "_compiled_trainable_state", "_losses_override"}
+    | {"_parent_path", "_jit_compile", "history", "stop_training", "stop_evaluating"}
+    | {"stop_predicting", "train_function", "test_function", "predict_function"}
+    | {"_dropout_mask", "_recurrent_dropout_mask"}
+)
+
+
+class _Running(threading.local):
+    layer: Any = None
+
+
+# For ops whose meaning depends on the layer that calls them.
+running = _Running()
+
+
+class BackendLayer:
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        outer = running.layer, context.layer
+        running.layer, context.layer = self, self.path or self.name
+        try:
+            return super().__call__(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            running.layer, context.layer = outer
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in _BOOKKEEPING:
+            edits.note(self, name, value)
+        super().__setattr__(name, value)

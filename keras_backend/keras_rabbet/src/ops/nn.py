@@ -1,0 +1,183 @@
+"""`keras.ops.nn`."""
+
+from typing import Any
+
+from keras.src.backend import config
+from keras.src.backend.common.standardization import standardize_data_format
+
+import rabbet
+from keras_rabbet.src.conversion import canonical, convert_to_tensor, floating, or_floatx, promote
+from keras_rabbet.src.ops.activations import *  # noqa: F403
+from rabbet import Tensor, nn
+from rabbet.errors import shape_error
+from rabbet.nn.labels import label_mask
+
+
+def _window(strides: Any, padding: Any, data_format: Any) -> dict[str, Any]:
+    data_format = standardize_data_format(data_format)
+    return {"strides": strides, "padding": padding, "data_format": data_format}
+
+
+def max_pool(
+    inputs: Any,
+    pool_size: Any,
+    strides: Any = None,
+    padding: str = "valid",
+    data_format: Any = None,
+) -> Tensor:
+    return nn.max_pool(canonical(inputs), pool_size, **_window(strides, padding, data_format))
+
+
+def average_pool(
+    inputs: Any,
+    pool_size: Any,
+    strides: Any = None,
+    padding: str = "valid",
+    data_format: Any = None,
+) -> Tensor:
+    return nn.average_pool(floating(inputs), pool_size, **_window(strides, padding, data_format))
+
+
+def conv(
+    inputs: Any,
+    kernel: Any,
+    strides: Any = 1,
+    padding: str = "valid",
+    data_format: Any = None,
+    dilation_rate: Any = 1,
+) -> Tensor:
+    window = _window(strides, padding, data_format)
+    return nn.conv(*promote(inputs, kernel), dilation=dilation_rate, **window)
+
+
+def depthwise_conv(
+    inputs: Any,
+    kernel: Any,
+    strides: Any = 1,
+    padding: str = "valid",
+    data_format: Any = None,
+    dilation_rate: Any = 1,
+) -> Tensor:
+    window = _window(strides, padding, data_format)
+    return nn.depthwise_conv(*promote(inputs, kernel), dilation=dilation_rate, **window)
+
+
+def separable_conv(
+    inputs: Any,
+    depthwise_kernel: Any,
+    pointwise_kernel: Any,
+    strides: Any = 1,
+    padding: str = "valid",
+    data_format: Any = None,
+    dilation_rate: Any = 1,
+) -> Tensor:
+    x = depthwise_conv(inputs, depthwise_kernel, strides, padding, data_format, dilation_rate)
+    return conv(x, pointwise_kernel, data_format=data_format)
+
+
+def conv_transpose(
+    inputs: Any,
+    kernel: Any,
+    strides: Any = 1,
+    padding: str = "valid",
+    output_padding: Any = None,
+    data_format: Any = None,
+    dilation_rate: Any = 1,
+) -> Tensor:
+    options = {"output_padding": output_padding, **_window(strides, padding, data_format)}
+    return nn.conv_transpose(*promote(inputs, kernel), dilation=dilation_rate, **options)
+
+
+def one_hot(
+    x: Any, num_classes: int, axis: int = -1, dtype: Any = None, sparse: bool = False
+) -> Tensor:
+    return nn.one_hot(convert_to_tensor(x, sparse=sparse), num_classes, axis, or_floatx(dtype))
+
+
+def multi_hot(
+    x: Any, num_classes: int, axis: int = -1, dtype: Any = None, sparse: bool = False
+) -> Tensor:
+    x = convert_to_tensor(x, "int32", sparse)
+    is_hot = nn.one_hot(x, num_classes, axis, "bool").any(1 if x.ndim > 1 else 0)
+    return is_hot.astype(or_floatx(dtype))
+
+
+def _clipped(probabilities: Tensor) -> Tensor:
+    return rabbet.clip(probabilities, config.epsilon(), 1 - config.epsilon())
+
+
+def _log_probabilities(output: Tensor, axis: int) -> Tensor:
+    return rabbet.log(_clipped(output / output.sum(axis, keepdims=True)))
+
+
+def _same_shape(op: str, target: Any, output: Any) -> list[Tensor]:
+    target, output = promote(target, output, inexact=True)
+    if target.shape != output.shape:
+        shapes = f"target.shape={target.shape}, output.shape={output.shape}"
+        raise shape_error(op, f"`target` and `output` must have the same shape. Received: {shapes}")
+    return [target, output]
+
+
+def categorical_crossentropy(
+    target: Any, output: Any, from_logits: bool = False, axis: int = -1
+) -> Tensor:
+    target, output = _same_shape("categorical_crossentropy", target, output)
+    if from_logits:
+        return nn.cross_entropy(output, target, axis)
+    return -(target * _log_probabilities(output, axis)).sum(axis)
+
+
+def sparse_categorical_crossentropy(
+    target: Any, output: Any, from_logits: bool = False, axis: int = -1
+) -> Tensor:
+    target, output = convert_to_tensor(target), floating(output)
+    if target.ndim == output.ndim > 0 and target.shape[axis] == 1:
+        target = rabbet.squeeze(target, axis)
+    if from_logits:
+        return nn.sparse_cross_entropy(output, target, axis)
+    chosen = rabbet.where(label_mask(target, output, axis), output, 0).sum(axis)
+    return -rabbet.log(_clipped(chosen / output.sum(axis)))
+
+
+def binary_crossentropy(target: Any, output: Any, from_logits: bool = False) -> Tensor:
+    output = floating(output)
+    target, output = _same_shape("binary_crossentropy", rabbet.cast(target, output.dtype), output)
+    if from_logits:
+        return target * nn.softplus(-output) + (1 - target) * nn.softplus(output)
+    output = _clipped(output)
+    return -(target * rabbet.log(output) + (1 - target) * rabbet.log(1 - output))
+
+
+def moments(
+    x: Any, axes: Any, keepdims: bool = False, synchronized: bool = False
+) -> tuple[Tensor, Tensor]:
+    """There is one process, so its statistics are already synchronized."""
+    return nn.moments(floating(x), axes, keepdims)
+
+
+def batch_normalization(
+    x: Any,
+    mean: Any,
+    variance: Any,
+    axis: int,
+    offset: Any = None,
+    scale: Any = None,
+    epsilon: float = 1e-3,
+) -> Tensor:
+    return nn.batch_norm(floating(x), mean, variance, scale, offset, axis=axis, epsilon=epsilon)
+
+
+def dot_product_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    bias: Any = None,
+    mask: Any = None,
+    scale: Any = None,
+    is_causal: bool = False,
+    flash_attention: bool | None = None,
+    attn_logits_soft_cap: float | None = None,
+) -> Tensor:
+    """`flash_attention` only chooses among GPU kernels, and Keras refuses the soft cap itself."""
+    operands = promote(query, key, value)
+    return nn.attention(*operands, bias=bias, mask=mask, scale=scale, causal=is_causal)

@@ -1,0 +1,229 @@
+"""Element-wise ops."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+import rabbet
+from keras_rabbet.src.conversion import canonical, convert_to_tensor, floating, promote
+from rabbet import Tensor
+from rabbet.ops import elementwise
+from rabbet.ops.creation import bitcast
+
+_Op = Callable[..., Tensor]
+
+
+def _promoted(function: _Op, inexact: bool = False) -> _Op:
+    return lambda *operands: function(*promote(*operands, inexact=inexact))
+
+
+def _floating(function: _Op) -> _Op:
+    return _promoted(function, inexact=True)
+
+
+def _logical(function: _Op) -> _Op:
+    return lambda *operands: function(*(convert_to_tensor(x, "bool") for x in operands))
+
+
+add = _promoted(rabbet.add)
+subtract = _promoted(rabbet.subtract)
+multiply = _promoted(rabbet.multiply)
+divide = true_divide = _floating(rabbet.divide)
+floor_divide = _promoted(rabbet.floor_divide)
+mod = _promoted(rabbet.mod)
+fmod = _promoted(rabbet.fmod)
+negative = _promoted(rabbet.negative)
+abs = absolute = _promoted(rabbet.abs)
+sign = _promoted(rabbet.sign)
+maximum = _promoted(rabbet.maximum)
+minimum = _promoted(rabbet.minimum)
+
+equal = _promoted(rabbet.equal)
+not_equal = _promoted(rabbet.not_equal)
+less = _promoted(rabbet.less)
+less_equal = _promoted(rabbet.less_equal)
+greater = _promoted(rabbet.greater)
+greater_equal = _promoted(rabbet.greater_equal)
+isnan = _promoted(rabbet.isnan)
+isfinite = _promoted(rabbet.isfinite)
+
+logical_and = _logical(rabbet.bitwise_and)
+logical_or = _logical(rabbet.bitwise_or)
+logical_xor = _logical(rabbet.bitwise_xor)
+logical_not = _logical(rabbet.invert)
+bitwise_and = _promoted(rabbet.bitwise_and)
+bitwise_or = _promoted(rabbet.bitwise_or)
+bitwise_xor = _promoted(rabbet.bitwise_xor)
+bitwise_invert = bitwise_not = _promoted(rabbet.invert)
+left_shift = bitwise_left_shift = _promoted(rabbet.left_shift)
+right_shift = bitwise_right_shift = _promoted(rabbet.right_shift)
+
+floor = _floating(rabbet.floor)
+ceil = _floating(rabbet.ceil)
+sqrt = _floating(rabbet.sqrt)
+exp = _floating(rabbet.exp)
+expm1 = _floating(rabbet.expm1)
+log = _floating(rabbet.log)
+log1p = _floating(rabbet.log1p)
+sin = _floating(rabbet.sin)
+cos = _floating(rabbet.cos)
+tan = _floating(rabbet.tan)
+sinh = _floating(rabbet.sinh)
+cosh = _floating(rabbet.cosh)
+tanh = _floating(rabbet.tanh)
+arcsin = _floating(rabbet.arcsin)
+arccos = _floating(rabbet.arccos)
+arctan = _floating(rabbet.arctan)
+arctan2 = _floating(elementwise.arctan2)
+
+real = _promoted(elementwise.real)
+imag = _promoted(elementwise.imag)
+conj = conjugate = _promoted(elementwise.conjugate)
+
+
+def square(x: Any) -> Tensor:
+    return power(x, 2)
+
+
+def power(x1: Any, x2: Any) -> Tensor:
+    base, exponent = promote(x1, x2)
+    return rabbet.power(base, x2 if type(x2) in (int, float) else exponent)
+
+
+def reciprocal(x: Any) -> Tensor:
+    return 1 / floating(x)
+
+
+def log2(x: Any) -> Tensor:
+    return log(x) / math.log(2)
+
+
+def log10(x: Any) -> Tensor:
+    return log(x) / math.log(10)
+
+
+def logaddexp(x1: Any, x2: Any) -> Tensor:
+    a, b = promote(x1, x2, inexact=True)
+    both_infinite = (a == b) & ~rabbet.isfinite(a)
+    gap = rabbet.where(both_infinite, 0, abs(a - b))
+    return rabbet.maximum(a, b) + rabbet.log1p(rabbet.exp(-gap))
+
+
+def logaddexp2(x1: Any, x2: Any) -> Tensor:
+    a, b = promote(x1, x2, inexact=True)
+    return logaddexp(a * math.log(2), b * math.log(2)) / math.log(2)
+
+
+def ldexp(x1: Any, x2: Any) -> Tensor:
+    exponent = convert_to_tensor(x2)
+    if "int" not in exponent.dtype:
+        raise TypeError(f"ldexp exponent must be an integer type. Received: {exponent.dtype}")
+    x = promote(x1, exponent, inexact=True)[0]
+    # In float64 the factor is finite wherever a narrower product can be.
+    return (x.astype("float64") * 2.0 ** rabbet.clip(exponent.astype("float64"), -999, 999)).astype(
+        x.dtype
+    )
+
+
+def _bits(x: Tensor) -> Tensor:
+    return bitcast(x, dtype=f"int{ml_dtypes.finfo(x.dtype).bits}")
+
+
+def signbit(x: Any) -> Tensor:
+    return _bits(floating(x)) < 0
+
+
+def nextafter(x1: Any, x2: Any) -> Tensor:
+    x, target = promote(x1, x2, inexact=True)
+    # Floats of one sign are ordered as their bits are. From 0, the step takes the target's sign.
+    bits = rabbet.where(x == 0, _bits(target) & ~_bits(abs(target)), _bits(x))
+    is_outward = (x == 0) | ((x < target) == (x > 0))
+    stepped = bitcast(rabbet.where(is_outward, bits + 1, bits - 1), dtype=x.dtype)
+    return rabbet.where(
+        isnan(x) | isnan(target), math.nan, rabbet.where(x == target, target, stepped)
+    )
+
+
+def gcd(x1: Any, x2: Any) -> Tensor:
+    def reduce(pair: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        a, b = pair
+        return rabbet.where(b == 0, a, b), rabbet.fmod(a, b)
+
+    a, b = promote(x1, x2)
+    if "int" not in a.dtype:
+        raise TypeError(f"gcd needs integers, not {a.dtype}.")
+    start = abs(a) + 0 * b, abs(b) + 0 * a
+    return rabbet.while_loop(lambda pair: pair[1].any(), reduce, start)[0]
+
+
+def lcm(x1: Any, x2: Any) -> Tensor:
+    a, b = promote(x1, x2)
+    return abs(a // gcd(a, b) * b)
+
+
+def divide_no_nan(x1: Any, x2: Any) -> Tensor:
+    a, b = promote(x1, x2, inexact=True)
+    return rabbet.where(b == 0, 0, a / rabbet.where(b == 0, 1, b))
+
+
+def round(x: Any, decimals: int = 0) -> Tensor:
+    x = canonical(x)
+    if decimals == 0 or (decimals > 0 and "float" not in x.dtype):
+        return rabbet.round(x)
+    scale = 10.0**decimals
+    return (rabbet.round(promote(x, np.float32(0))[0] * scale) / scale).astype(x.dtype)
+
+
+def trunc(x: Any) -> Tensor:
+    x = canonical(x)
+    return rabbet.where(x < 0, rabbet.ceil(x), rabbet.floor(x))
+
+
+def clip(x: Any, x_min: Any, x_max: Any) -> Tensor:
+    x = convert_to_tensor(x) if x_min is None else maximum(x, x_min)
+    return x if x_max is None else minimum(x, x_max)
+
+
+def where(condition: Any, x1: Any = None, x2: Any = None) -> Any:
+    if x1 is None and x2 is None:
+        return convert_to_tensor(np.array(np.nonzero(convert_to_tensor(condition).numpy())))
+    if x1 is None or x2 is None:
+        raise ValueError("`x1` and `x2` either both should be `None` or both should have a value.")
+    return rabbet.where(convert_to_tensor(condition), *promote(x1, x2))
+
+
+def isinf(x: Any) -> Tensor:
+    return abs(floating(x)) == math.inf
+
+
+def isposinf(x: Any) -> Tensor:
+    return floating(x) == math.inf
+
+
+def isneginf(x: Any) -> Tensor:
+    return floating(x) == -math.inf
+
+
+def isreal(x: Any) -> Tensor:
+    return imag(x) == 0
+
+
+def isclose(
+    x1: Any, x2: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Tensor:
+    a, b = promote(x1, x2, inexact=True)
+    is_near = (abs(a - b) <= atol + rtol * abs(b)) & rabbet.isfinite(b)
+    return is_near | (a == b) | (rabbet.isnan(a) & rabbet.isnan(b) & equal_nan)
+
+
+def nan_to_num(x: Any, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
+    x = canonical(x)
+    if "float" not in x.dtype:
+        return x
+    largest = float(ml_dtypes.finfo(x.dtype).max)
+    result = rabbet.where(x == math.inf, largest if posinf is None else posinf, x)
+    result = rabbet.where(x == -math.inf, -largest if neginf is None else neginf, result)
+    return rabbet.where(rabbet.isnan(x), nan, result)

@@ -1,0 +1,126 @@
+"""Ops that rearrange elements."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+import rabbet
+from keras_rabbet.src.conversion import canonical, convert_to_tensor, promote
+from rabbet import Tensor
+from rabbet.ops.arguments import as_ints, check_axis
+
+
+def ndim(x: Any) -> int:
+    return convert_to_tensor(x).ndim
+
+
+def size(x: Any) -> int:
+    return convert_to_tensor(x).size
+
+
+def reshape(x: Any, newshape: Any) -> Tensor:
+    return rabbet.reshape(convert_to_tensor(x), newshape)
+
+
+def ravel(x: Any) -> Tensor:
+    return reshape(x, -1)
+
+
+broadcast_to, expand_dims, squeeze = rabbet.broadcast_to, rabbet.expand_dims, rabbet.squeeze
+transpose, moveaxis, flip = rabbet.transpose, rabbet.moveaxis, rabbet.flip
+
+
+def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
+    return rabbet.swapaxes(x, axis1, axis2)
+
+
+def concatenate(xs: Any, axis: int | None = 0) -> Tensor:
+    if axis is None:
+        return concatenate([ravel(x) for x in xs])
+    return rabbet.concatenate(promote(*xs), axis)
+
+
+def append(x1: Any, x2: Any, axis: int | None = None) -> Tensor:
+    return concatenate([x1, x2], axis)
+
+
+def stack(x: Any, axis: int = 0) -> Tensor:
+    return rabbet.stack(promote(*x), axis)
+
+
+def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    x = convert_to_tensor(x)
+    if np.ndim(indices_or_sections) == 0:
+        return rabbet.split(x, int(indices_or_sections), axis)
+    axis = check_axis("split", axis, x.shape)
+    bounds = itertools.pairwise([0, *as_ints(indices_or_sections), x.shape[axis]])
+    parts = [range(x.shape[axis])[start:stop] for start, stop in bounds]
+    if sum(map(len, parts)) == x.shape[axis]:
+        return rabbet.split(x, [len(part) for part in parts], axis)
+    return [x[(*[slice(None)] * axis, slice(part.start, part.stop))] for part in parts]
+
+
+def repeat(x: Any, repeats: Any, axis: int | None = None) -> Tensor:
+    x, axis = (ravel(x), 0) if axis is None else (convert_to_tensor(x), axis)
+    counts = as_ints(repeats)
+    if len(counts) == 1:
+        return rabbet.repeat(x, counts[0], axis)
+    return rabbet.take(x, np.repeat(np.arange(x.shape[axis]), counts), axis)
+
+
+def tile(x: Any, repeats: Any) -> Tensor:
+    x, counts = convert_to_tensor(x), as_ints(repeats)
+    pairs = list(itertools.zip_longest(counts[::-1], x.shape[::-1], fillvalue=1))[::-1]
+    spaced = x.reshape([n for _, size in pairs for n in (1, size)])
+    copies = rabbet.broadcast_to(spaced, [n for pair in pairs for n in pair])
+    return copies.reshape([count * size for count, size in pairs])
+
+
+def roll(x: Any, shift: Any, axis: Any = None) -> Tensor:
+    x = convert_to_tensor(x)
+    if axis is None:
+        return roll(ravel(x), shift, 0).reshape(x.shape)
+    for distance, along in np.broadcast(as_ints(shift), as_ints(axis)):
+        length = x.shape[check_axis("roll", along, x.shape)]
+        x = rabbet.concatenate(split(x, [-distance % max(length, 1)], along)[::-1], along)
+    return x
+
+
+def pad(x: Any, pad_width: Any, mode: Any = "constant", constant_values: Any = None) -> Tensor:
+    x = canonical(x)
+    widths = np.broadcast_to(np.asarray(pad_width), (x.ndim, 2)).tolist()
+    if mode != "constant":
+        if constant_values is not None:
+            raise ValueError(
+                "Argument `constant_values` can only be provided when `mode == 'constant'`. "
+                f"Received: mode={mode}"
+            )
+        if mode not in ("reflect", "symmetric", "edge", "wrap"):
+            raise ValueError(f"pad: mode {mode!r} is not supported.")
+        for axis, width in enumerate(widths):
+            x = (
+                rabbet.take(x, np.pad(np.arange(x.shape[axis]), width, mode), axis)
+                if any(width)
+                else x
+            )
+        return x
+    padded = rabbet.pad(x, widths)
+    if constant_values is None or (
+        isinstance(constant_values, int | float) and not constant_values
+    ):
+        return padded
+    is_inside = rabbet.pad(rabbet.ones(x.shape, "bool"), widths)
+    return rabbet.where(is_inside, padded, rabbet.cast(constant_values, x.dtype))
+
+
+def meshgrid(*x: Any, indexing: str = "xy") -> list[Tensor]:
+    if indexing not in ("xy", "ij"):
+        raise ValueError(f"meshgrid: indexing must be 'xy' or 'ij', not {indexing!r}.")
+    lines = [ravel(line) for line in x]
+    shape = [line.size for line in lines]
+    grids = [
+        rabbet.broadcast_to(line.reshape(-1, *[1] * (len(lines) - 1 - axis)), shape)
+        for axis, line in enumerate(lines)
+    ]
+    return [swapaxes(g, 0, 1) for g in grids] if indexing == "xy" and len(lines) > 1 else grids

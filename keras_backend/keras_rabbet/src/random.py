@@ -1,0 +1,74 @@
+"""`keras.random`."""
+
+from typing import Any
+
+from keras.src.random.seed_generator import SeedGenerator, draw_seed, make_default_seed
+
+import rabbet
+from keras_rabbet.src.conversion import convert_to_tensor, floating, or_floatx
+from rabbet import Tensor, random
+from rabbet.ops.arguments import as_shape
+
+__all__ = ["SeedGenerator", "make_default_seed"]
+
+
+def seed_dtype() -> str:
+    return "uint32"
+
+
+def _key(seed: Any) -> Tensor:
+    return rabbet.cast(seed if isinstance(seed, Tensor) else draw_seed(seed), seed_dtype())
+
+
+def _scaled(draws: Tensor, scale: Any, shift: Any, dtype: Any) -> Tensor:
+    return rabbet.cast(
+        draws * convert_to_tensor(scale) + convert_to_tensor(shift), or_floatx(dtype)
+    )
+
+
+def normal(
+    shape: Any, mean: Any = 0.0, stddev: Any = 1.0, dtype: Any = None, seed: Any = None
+) -> Tensor:
+    return _scaled(random.normal(_key(seed), as_shape("normal", shape)), stddev, mean, dtype)
+
+
+def truncated_normal(
+    shape: Any, mean: Any = 0.0, stddev: Any = 1.0, dtype: Any = None, seed: Any = None
+) -> Tensor:
+    draws = random.truncated_normal(_key(seed), as_shape("truncated_normal", shape))
+    return _scaled(draws, stddev, mean, dtype)
+
+
+def uniform(
+    shape: Any, minval: Any = 0.0, maxval: Any = 1.0, dtype: Any = None, seed: Any = None
+) -> Tensor:
+    low, high = (convert_to_tensor(x, or_floatx(dtype)) for x in (minval, maxval))
+    draws = _scaled(random.uniform(_key(seed), shape), floating(high) - low, low, dtype)
+    return rabbet.where(draws == high, low, draws)  # Rounding may reach the excluded end.
+
+
+def randint(shape: Any, minval: Any, maxval: Any, dtype: Any = "int32", seed: Any = None) -> Tensor:
+    draws = random.integers(_key(seed), as_shape("randint", shape), minval, maxval)
+    return convert_to_tensor(draws, dtype)
+
+
+def categorical(logits: Any, num_samples: int, dtype: Any = "int32", seed: Any = None) -> Tensor:
+    scores = rabbet.expand_dims(floating(logits), -2)
+    draws = random.uniform(_key(seed), (*scores.shape[:-2], num_samples, scores.shape[-1]))
+    return convert_to_tensor(rabbet.argmax(scores - rabbet.log(-rabbet.log(draws)), -1), dtype)
+
+
+def shuffle(x: Any, axis: int = 0, seed: Any = None) -> Tensor:
+    x = convert_to_tensor(x)
+    return rabbet.take(x, rabbet.argsort(random.bits(_key(seed), x.shape[axis])), axis)
+
+
+def dropout(inputs: Any, rate: Any, noise_shape: Any = None, seed: Any = None) -> Tensor:
+    x = convert_to_tensor(inputs)
+    if isinstance(rate, int | float) and rate in (0, 1):
+        return rabbet.zeros_like(x) if rate else x
+    shape = x.shape if noise_shape is None else noise_shape
+    shape = [x.shape[axis - len(shape)] if n is None else n for axis, n in enumerate(shape)]
+    is_kept = rabbet.broadcast_to(random.uniform(_key(seed), shape) >= rate, x.shape)
+    x = floating(x)
+    return rabbet.where(is_kept, x * rabbet.cast(1 / (1 - rate), x.dtype), 0)

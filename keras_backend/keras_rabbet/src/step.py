@@ -1,0 +1,83 @@
+"""Runs one of a model's step methods on batches: compiled, or else eagerly as a transaction."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optree
+from keras.src.backend.common import global_state
+from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
+
+import rabbet
+from keras_rabbet.src import edits
+from keras_rabbet.src.ops.core import plain
+from rabbet.context import context
+from rabbet.state import transaction
+
+
+def _global_generator() -> Any:
+    return global_state.get_global_attribute(GLOBAL_SEED_GENERATOR)
+
+
+class Step:
+    """Keras's `train_function`, `test_function` or `predict_function`."""
+
+    def __init__(self, model: Any, method: str, merge: Callable[[list[Any]], Any]) -> None:
+        self._model, self._method, self._merge = model, method, merge
+        self._edits_seen = -1
+        self._fingerprint: list[tuple[int, int]] = []
+        self._reset()
+
+    def __call__(self, batches: Sequence[Any]) -> Any:
+        if len(batches) == 1:
+            return self._run(batches[0])
+        return self._merge([self._run(batch) for batch in batches])
+
+    def _reset(self) -> None:
+        self._compiled = rabbet.jit(self._trace)
+        self._is_traceable = True
+        self._generator = None  # Keras's global seed generator, if a trace draws from it.
+
+    def _trace(self, batch: Any) -> Any:
+        try:
+            result = plain(getattr(self._model, self._method)(batch))
+        finally:
+            self._model._clear_losses()  # They are traced tensors, of no use afterwards.
+        generator = _global_generator()
+        if generator and context.trace and generator.state._cell in context.trace.values:
+            self._generator = generator
+        return result
+
+    def _drop_stale_traces(self) -> None:
+        if self._edits_seen != edits.total:
+            self._edits_seen, model = edits.total, self._model
+            parts = (*model._flatten_layers(), *model.variables)
+            fingerprint = [(id(part), edits.count(part)) for part in parts]
+            if fingerprint != self._fingerprint:
+                self._fingerprint = fingerprint
+                self._reset()
+        # `set_random_seed` replaces the generator.
+        if self._generator is not None and self._generator is not _global_generator():
+            self._reset()
+
+    def _run(self, batch: Any) -> Any:
+        if self._model.run_eagerly:
+            return self._run_eagerly(batch)
+        self._drop_stale_traces()
+        if self._is_traceable:
+            try:
+                return self._compiled(batch)
+            except rabbet.TracingError as error:
+                result = self._run_eagerly(batch)
+                self._is_traceable = False
+                warnings.warn(
+                    f"{self._method} cannot be compiled, so it runs eagerly, which is much "
+                    f"slower. {error}",
+                    stacklevel=2,
+                )
+                return result
+        return self._run_eagerly(batch)
+
+    def _run_eagerly(self, batch: Any) -> Any:
+        with transaction():
+            return getattr(self._model, self._method)(optree.tree_map(rabbet.tensor, batch))

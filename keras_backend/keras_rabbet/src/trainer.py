@@ -1,0 +1,316 @@
+"""`fit`, `evaluate` and `predict`, and the steps that they run."""
+
+import operator
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from keras.src import tree
+from keras.src.backend import config
+from keras.src.callbacks import CallbackList
+from keras.src.optimizers import Optimizer
+from keras.src.trainers.data_adapters import array_slicing
+from keras.src.trainers.data_adapters.data_adapter_utils import (
+    class_weight_to_sample_weights,
+    unpack_x_y_sample_weight,
+)
+from keras.src.trainers.epoch_iterator import EpochIterator
+from keras.src.trainers.trainer import BaseTrainer
+from keras.src.utils.python_utils import pythonify_logs
+from keras.src.utils.traceback_utils import filter_traceback
+
+import rabbet
+from keras_rabbet.src.ops.core import gradients_of
+from keras_rabbet.src.step import Step
+from rabbet.ops.creation import host_array
+
+Logs = dict[str, Any]
+
+_last = operator.itemgetter(-1)
+
+
+def _concatenate(batches: list[Any]) -> Any:
+    """Nests of per-batch outputs as one nest of arrays."""
+
+    def join(*parts: Any) -> Any:
+        if parts[0] is None:
+            return None
+        arrays = [np.asarray(part) for part in parts]
+        return np.concatenate(arrays) if arrays[0].ndim else np.stack(arrays)
+
+    return tree.map_structure(join, *batches)
+
+
+def _as_arrays(data: Any) -> Any:
+    def convert(x: Any) -> Any:
+        return x if x is None or isinstance(x, rabbet.Tensor) else host_array(x)
+
+    return tree.map_structure(convert, data)
+
+
+class Trainer(BaseTrainer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.train_function: Any = None
+        self.test_function: Any = None
+        self.predict_function: Any = None
+
+    def train_step(self, data: Any) -> Logs:
+        x, y, sample_weight = unpack_x_y_sample_weight(data)
+
+        def objective() -> tuple[Any, Any]:
+            y_pred, loss = self._forward_with_loss(x, y, sample_weight, training=True)
+            return loss if self.optimizer is None else self.optimizer.scale_loss(loss), y_pred
+
+        weights = self.trainable_weights
+        y_pred, gradients = gradients_of(objective, weights)
+        if weights:
+            self.optimizer.apply_gradients(zip(gradients, weights))
+        else:
+            warnings.warn("The model does not have any trainable weights.", stacklevel=2)
+        return self.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
+
+    def test_step(self, data: Any) -> Logs:
+        x, y, sample_weight = unpack_x_y_sample_weight(data)
+        y_pred, _ = self._forward_with_loss(x, y, sample_weight, training=False)
+        return self.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
+
+    def predict_step(self, data: Any) -> Any:
+        return self._forward(unpack_x_y_sample_weight(data)[0], training=False)
+
+    def _forward(self, x: Any, training: bool) -> Any:
+        return self(x, training=training) if self._call_has_training_arg else self(x)
+
+    def _forward_with_loss(self, x: Any, y: Any, weight: Any, training: bool) -> tuple[Any, Any]:
+        y_pred = self._forward(x, training)
+        loss = self._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=weight, training=training)
+        samples = next((len(part) for part in tree.flatten(x) if getattr(part, "shape", ())), 1)
+        self._loss_tracker.update_state(rabbet.stop_gradient(loss), sample_weight=samples)
+        return y_pred, loss
+
+    def make_train_function(self, force: bool = False) -> Any:
+        if force or self.train_function is None:
+            self.train_function = Step(self, "train_step", _last)
+        return self.train_function
+
+    def make_test_function(self, force: bool = False) -> Any:
+        if force or self.test_function is None:
+            self.test_function = Step(self, "test_step", _last)
+        return self.test_function
+
+    def make_predict_function(self, force: bool = False) -> Any:
+        if force or self.predict_function is None:
+            self.predict_function = Step(self, "predict_step", _concatenate)
+        return self.predict_function
+
+    def _batches(self, x: Any, **options: Any) -> EpochIterator:
+        return EpochIterator(x, steps_per_execution=self.steps_per_execution, **options)
+
+    def _build_for(self, batches: EpochIterator) -> None:
+        if any(self._get_unbuilt_components()):
+            for _, _, (batch, *_) in batches:
+                self._symbolic_build(data_batch=_as_arrays(batch))
+                break
+        batches.reset()
+
+    def _callback_list(
+        self, callbacks: Any, batches: EpochIterator, verbose: Any, **options: Any
+    ) -> CallbackList:
+        if isinstance(callbacks, CallbackList):
+            return callbacks
+        options = {"epochs": 1, "steps": batches.num_batches, "verbose": verbose, **options}
+        return CallbackList(callbacks, add_progbar=verbose != 0, model=self, **options)
+
+    def _run_steps(
+        self, function: Callable[[Any], Any], batches: EpochIterator, hooks: Any, mode: str
+    ) -> Iterator[Any]:
+        """One pass over `batches`, between the batch hooks of `mode`, until a callback stops it."""
+        begin, end = (getattr(hooks, f"on_{mode}_batch_{edge}") for edge in ("begin", "end"))
+        flag = {"train": "stop_training", "test": "stop_evaluating"}.get(mode, "stop_predicting")
+        for first, last, data in batches:
+            begin(first)
+            result = function(data)
+            end(last, {"outputs": result} if mode == "predict" else result)
+            yield result
+            if getattr(self, flag):
+                return
+
+    def _run_epoch(self, function: Any, batches: EpochIterator, hooks: Any, mode: str) -> Logs:
+        logs: Logs = {}
+        for logs in self._run_steps(function, batches, hooks, mode):  # noqa: B007
+            pass
+        return pythonify_logs(self._get_metrics_result_or_logs(logs))
+
+    @filter_traceback
+    def fit(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        verbose: Any = "auto",
+        callbacks: Any = None,
+        validation_split: float = 0.0,
+        validation_data: Any = None,
+        shuffle: Any = True,
+        class_weight: Any = None,
+        sample_weight: Any = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        validation_batch_size: int | None = None,
+        validation_freq: Any = 1,
+    ) -> Any:
+        self._assert_compile_called("fit")
+        if (limit := config.max_epochs()) and limit < epochs:
+            warnings.warn(f"Limiting epochs to {limit}", stacklevel=2)
+            epochs = limit
+        if validation_split and validation_data is None:
+            (x, y, sample_weight), validation_data = array_slicing.train_validation_split(
+                (x, y, sample_weight), validation_split
+            )
+        batches = self._batches(
+            x,
+            y=y,
+            sample_weight=sample_weight,
+            batch_size=batch_size,
+            steps_per_epoch=steps_per_epoch,
+            shuffle=shuffle,
+            class_weight=class_weight,
+        )
+        validate = self._validator(
+            validation_data, validation_batch_size or batch_size, validation_steps
+        )
+        self._build_for(batches)
+        hooks = self._callback_list(callbacks, batches, verbose, epochs=epochs, add_history=True)
+        self.stop_training = False
+        self.make_train_function()
+
+        logs: Logs = {}
+        hooks.on_train_begin()
+        for epoch in range(self._initial_epoch or initial_epoch, epochs):
+            self.reset_metrics()
+            hooks.on_epoch_begin(epoch)
+            logs = self._run_epoch(self.train_function, batches, hooks, "train")
+            if validate and self._should_eval(epoch, validation_freq):
+                logs.update({f"val_{name}": value for name, value in validate(hooks).items()})
+            hooks.on_epoch_end(epoch, logs)
+            if self.stop_training:
+                break
+        if isinstance(self.optimizer, Optimizer) and epochs > 0:
+            self.optimizer.finalize_variable_values(self.trainable_weights)
+        hooks.on_train_end(logs)
+        return self.history
+
+    def _validator(
+        self, data: Any, batch_size: int | None, steps: int | None
+    ) -> Callable[[CallbackList], Logs] | None:
+        if data is None:
+            return None
+        x, y, weight = unpack_x_y_sample_weight(data)
+        given = {"y": y, "sample_weight": weight, "batch_size": batch_size}
+        batches = self._batches(x, steps_per_epoch=steps, **given)
+
+        def validate(hooks: CallbackList) -> Logs:
+            # Through `evaluate`, which a model may override, by the protocol that Keras's other
+            # trainers use to keep one iterator for all epochs.
+            self._eval_epoch_iterator = batches
+            try:
+                options = {"return_dict": True, "_use_cached_eval_dataset": True}
+                return self.evaluate(x=x, steps=steps, callbacks=hooks, **given, **options)
+            finally:
+                del self._eval_epoch_iterator
+
+        return validate
+
+    @filter_traceback
+    def evaluate(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        verbose: Any = "auto",
+        sample_weight: Any = None,
+        steps: int | None = None,
+        callbacks: Any = None,
+        return_dict: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        self._assert_compile_called("evaluate")
+        is_validation = kwargs.pop("_use_cached_eval_dataset", False)
+        if kwargs:
+            raise ValueError(f"Arguments not recognized: {kwargs}")
+        given = {"y": y, "sample_weight": sample_weight, "batch_size": batch_size}
+        batches = (
+            self._eval_epoch_iterator
+            if is_validation
+            else self._batches(x, steps_per_epoch=steps, **given)
+        )
+        self._build_for(batches)
+        hooks = self._callback_list(callbacks, batches, verbose)
+        self.stop_evaluating = False
+        self.make_test_function()
+
+        hooks.on_test_begin()
+        self.reset_metrics()
+        logs = self._run_epoch(self.test_function, batches, hooks, "test")
+        hooks.on_test_end(logs)
+        return logs if return_dict else self._flatten_metrics_in_order(logs)
+
+    @filter_traceback
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: Any = "auto",
+        steps: int | None = None,
+        callbacks: Any = None,
+    ) -> Any:
+        batches = self._batches(x, batch_size=batch_size, steps_per_epoch=steps)
+        hooks = self._callback_list(callbacks, batches, verbose)
+        self.stop_predicting = False
+        self.make_predict_function()
+
+        hooks.on_predict_begin()
+        outputs = list(self._run_steps(self.predict_function, batches, hooks, "predict"))
+        hooks.on_predict_end()
+        if not outputs:
+            raise ValueError("predict() needs at least one sample, but `x` holds none.")
+        return _concatenate(outputs)
+
+    def _run_once(self, make_function: Callable[[], Any], data: Any, return_dict: bool) -> Any:
+        data = _as_arrays(data)
+        self._symbolic_build(data_batch=data)
+        function = make_function()
+        self.reset_metrics()
+        logs = pythonify_logs(function([data]))
+        return logs if return_dict else self._flatten_metrics_in_order(logs)
+
+    def train_on_batch(
+        self,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        class_weight: Any = None,
+        return_dict: bool = False,
+    ) -> Any:
+        self._assert_compile_called("train_on_batch")
+        if class_weight is not None:
+            if sample_weight is not None:
+                raise ValueError(
+                    "Arguments `sample_weight` and `class_weight` cannot be specified at the same "
+                    "time. Fold the class weights into `sample_weight`."
+                )
+            sample_weight = class_weight_to_sample_weights(y, class_weight)
+        return self._run_once(self.make_train_function, (x, y, sample_weight), return_dict)
+
+    def test_on_batch(
+        self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
+    ) -> Any:
+        self._assert_compile_called("test_on_batch")
+        return self._run_once(self.make_test_function, (x, y, sample_weight), return_dict)
+
+    def predict_on_batch(self, x: Any) -> Any:
+        self.make_predict_function()
+        return tree.map_structure(np.array, self.predict_function([(x,)]), none_is_leaf=False)

@@ -1,0 +1,64 @@
+"""Keras variables, stored in the engine's cells."""
+
+from typing import Any
+
+from keras.src.backend.common import KerasVariable
+from keras.src.backend.common.stateless_scope import StatelessScope
+
+from keras_rabbet.src import edits
+from keras_rabbet.src.conversion import convert_to_tensor
+from rabbet import Tensor
+from rabbet.context import context
+from rabbet.state import Cell
+
+
+class Variable(KerasVariable):
+    __array_priority__ = Tensor.__array_priority__
+    _cell: Cell | None = None  # None until Keras initializes the variable.
+
+    @property
+    def _value(self) -> Tensor | None:
+        return None if self._cell is None else self._cell.read()
+
+    @_value.setter
+    def _value(self, value: Any) -> None:
+        if value is None:
+            self._cell = None
+        else:
+            self._direct_assign(convert_to_tensor(value, self._dtype))
+
+    def _initialize(self, value: Tensor) -> None:
+        self._cell = Cell(convert_to_tensor(value, self._dtype))
+
+    def _initialize_with_initializer(self, initializer: Any) -> None:
+        with context.outside_traces():  # A variable made in a trace outlives it.
+            self._initialize(initializer(self._shape, dtype=self._dtype))
+
+    def _direct_assign(self, value: Tensor) -> None:
+        if self._cell is None:
+            self._initialize(value)
+        else:
+            self._cell.write(value)
+
+    def _convert_to_tensor(self, value: Any, dtype: Any = None) -> Tensor:
+        return convert_to_tensor(value, dtype)
+
+    def __rabbet_tensor__(self) -> Tensor:
+        return self.value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("_trainable", "_regularizer", "_constraint"):
+            edits.note(self, name, value)
+        super().__setattr__(name, value)
+
+    def __index__(self) -> int:
+        return self.value.__index__()
+
+
+def uncast_value(variable: Variable, scope: StatelessScope | None) -> Tensor:
+    """What each read of `variable` in `scope` starts from, before any mixed-precision cast."""
+    value = None if scope is None else scope.get_current_value(variable)
+    value = variable._value if value is None else value
+    if value is None:
+        return convert_to_tensor(variable._initializer(variable.shape, dtype=variable._dtype))
+    return value
