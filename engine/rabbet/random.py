@@ -12,7 +12,7 @@ from rabbet.ops.arguments import as_shape
 from rabbet.ops.creation import cast, promote
 from rabbet.ops.shapes import reshape, unstack
 from rabbet.primitive import Primitive
-from rabbet.special import approach_erfinv
+from rabbet.special import rough_erfinv
 from rabbet.tensors import Spec, Tensor
 from rabbet_kernels.dtypes import Shape
 
@@ -50,7 +50,7 @@ def normal(key: Tensor, shape: Shape) -> Tensor:
 def truncated_normal(key: Tensor, shape: Shape) -> Tensor:
     """Within two standard deviations, by inverting erf."""
     target = (2 * uniform(key, shape) - 1) * math.erf(math.sqrt(2))
-    return ops.clip(approach_erfinv(target, steps=1) * math.sqrt(2), -2, 2)
+    return ops.clip(rough_erfinv(target) * math.sqrt(2), -2, 2)
 
 
 def integers(key: Tensor, shape: Shape, low: Any, high: Any) -> Tensor:

@@ -6,28 +6,29 @@ from collections.abc import Sequence
 from rabbet.autodiff import stop_gradient, with_gradient
 from rabbet.control.while_loop import while_loop
 from rabbet.ops.creation import cast, ones_like, zeros_like
-from rabbet.ops.elementwise import abs, erf, exp, log, sqrt, where
+from rabbet.ops.elementwise import abs, erf, exp, log, sign, sqrt, where
 from rabbet.tensors import Tensor
 
-_HALF_ROOT_PI = math.sqrt(math.pi) / 2
+
+def _halley_step(x: Tensor, y: Tensor) -> Tensor:
+    """Brings `x` closer to erfinv(y), cubing its error."""
+    newton = (erf(x) - y) * exp(x * x) * (math.sqrt(math.pi) / 2)
+    return x - newton / (1 + x * newton)
 
 
-def approach_erfinv(y: Tensor, steps: int) -> Tensor:
-    """Winitzki's approximation is good to 2e-3, and each step of Halley's method cubes that."""
+def rough_erfinv(y: Tensor) -> Tensor:
+    """One step from Winitzki's approximation. Away from the poles that is enough for float32."""
     spread = log((1 - y) * (1 + y))
     centre = 2 / (0.147 * math.pi) + spread / 2
     guess = sqrt(abs(sqrt(centre * centre - spread / 0.147) - centre))
-    x = where(y < 0, -guess, guess)
-    for _ in range(steps):
-        newton = (erf(x) - y) * exp(x * x) * _HALF_ROOT_PI
-        x = x - newton / (1 + x * newton)
-    return x
+    return _halley_step(where(y < 0, -guess, guess), y)
 
 
 def erfinv(y: Tensor) -> Tensor:
     wide = cast(y, "float64")
-    x = cast(where(abs(wide) == 1, wide * math.inf, approach_erfinv(wide, steps=3)), y.dtype)
-    return with_gradient([x], [y], lambda grad: [grad * exp(x * x) * _HALF_ROOT_PI])[0]
+    # A step taken from the answer itself has the answer's first and second derivatives.
+    x = _halley_step(stop_gradient(_halley_step(rough_erfinv(wide), wide)), wide)
+    return cast(where(abs(wide) == 1, sign(wide) * math.inf, x), y.dtype)
 
 
 def _log_factorial(a: Tensor) -> Tensor:

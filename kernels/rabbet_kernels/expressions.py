@@ -11,12 +11,14 @@ Nothing here knows whether a value is a scalar or a vector. A target's header su
     round_to(T, x)         a float32 value rounded to float16 or bfloat16
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from rabbet_kernels.dtypes import FLOATS, HALVES, INTEGERS, ITEMSIZE, SIGNED, compute_dtype
-from rabbet_kernels.plan import Instruction
+from rabbet_kernels.memory import View
+from rabbet_kernels.plan import Instruction, Loop
 
 DTYPES = frozenset({"bool", "float32", "float64", *HALVES, *INTEGERS})
 
@@ -87,6 +89,23 @@ def can_render(op: str, dtypes: Sequence[str]) -> bool:
     return DTYPES.issuperset(dtypes) and (op == "cast" or op in _templates(dtypes[-2]))
 
 
+def with_renderable_dtypes(loop: Loop) -> Loop:
+    """A loop can only copy the dtypes that have no expressions, so it moves them as integers."""
+    if DTYPES.issuperset(view.dtype for view in loop.reads):
+        return loop
+    word = min(ITEMSIZE[loop.reads[0].dtype], 8)
+    words = ITEMSIZE[loop.reads[0].dtype] // word
+
+    def as_words(view: View) -> View:
+        strides = (*(stride * words for stride in view.strides), 1)
+        return View(
+            view.buffer, f"uint{8 * word}", (*view.shape, words), strides, view.offset * words
+        )
+
+    reads, writes = tuple(map(as_words, loop.reads)), tuple(map(as_words, loop.writes))
+    return Loop(reads, writes, (*loop.shape, words), loop.body, loop.results)
+
+
 def render_op(op: str, dtype: str, operands: Sequence[str]) -> str:
     """`op` applied to named values, the last of which has `dtype`."""
     last = operands[-1]
@@ -107,7 +126,7 @@ def render_literal(value: float, dtype: str) -> str:
         return f"test(constant(int32, {int(value)}) != constant(int32, 0))"
     if dtype in INTEGERS:
         return f"constant({dtype}, {int(value) % 2**64}ull)"
-    text = f"{np.sign(value)} / 0.0" if np.isinf(value) else repr(float(value))
+    text = f"{np.sign(value)} / 0.0" if math.isinf(value) else repr(float(value))
     return f"constant({dtype}, {text})"
 
 

@@ -8,6 +8,7 @@ import math
 from rabbet_kernels.cpu.launch import TASK_ELEMENTS, Launch, ceil_div, divide_work
 from rabbet_kernels.cpu.loop_source import Access, Operand, loop_kernel
 from rabbet_kernels.dtypes import ITEMSIZE, Shape, reduction_identity
+from rabbet_kernels.expressions import with_renderable_dtypes
 from rabbet_kernels.memory import View, merge_axes
 from rabbet_kernels.plan import Loop, Result, Step
 
@@ -44,9 +45,10 @@ def _split(sizes: list[int], reduced: list[int]) -> tuple[int, int]:
     """The axis that tasks divide, and the positions that each takes."""
     total, items = math.prod(sizes), math.prod(sizes[axis] for axis in reduced)
     outermost = next((axis for axis, size in enumerate(sizes) if size > 1), 0)
-    in_parts = items > _LONG_SUM or (outermost in reduced and items >= 4 * _MIN_PARTIAL_ITEMS)
-    candidates = reduced if in_parts else [a for a in range(len(sizes)) if a not in reduced]
-    axis = max(candidates, key=lambda a: (min(sizes[a], _ENOUGH_TASKS), -a))
+    kept = [axis for axis in range(len(sizes)) if axis not in reduced]
+    is_tall = outermost in reduced and items >= 4 * _MIN_PARTIAL_ITEMS
+    in_parts = is_tall or items > _LONG_SUM or not kept
+    axis = max(reduced if in_parts else kept, key=lambda a: (min(sizes[a], _ENOUGH_TASKS), -a))
     if in_parts:
         per_task = ceil_div(TASK_ELEMENTS * sizes[axis], total)
         chunk = max(per_task, ceil_div(_MIN_PARTIAL_ITEMS * sizes[axis], items))
@@ -65,6 +67,7 @@ def _access(row_stride: int, column_stride: int) -> Access:
 
 def expand_loop(loop: Loop) -> list[Step]:
     """The launch of `loop`, between the loops that start and finish its reductions."""
+    loop = with_renderable_dtypes(loop)
     views = [*loop.reads, *loop.writes]
     reducers = {len(loop.reads) + i: r.reducer for i, r in enumerate(loop.results) if r.reducer}
     if 0 in loop.shape:

@@ -34,6 +34,8 @@ class Toolchain:
         self.command = [program, *_FLAGS, *target, *own_flags]
 
         macros = self.run(["-dM", "-E"], source="")
+        if "__GNUC__" not in macros:  # Clang defines it too.
+            raise DeviceError(f"`{program}` lacks GCC's vector extensions. {_ADVICE}")
         self.vector_bytes = 64 if "__AVX512F__" in macros else 32 if "__AVX2__" in macros else 16
         self.vector_registers = 32 if is_arm or self.vector_bytes == 64 else 16
         self.command += [f"-DVECTOR_BYTES={self.vector_bytes}", f"-I{SOURCES}"]

@@ -1,0 +1,133 @@
+"""The C kernels at sizes that cross their blocks, tasks and vector tails."""
+
+import platform
+import shutil
+
+import numpy as np
+import oracles
+import pytest
+from helpers import assert_close, exact, normal, run_python
+
+import rabbet
+from rabbet import nn, random
+from rabbet_kernels.dtypes import HALVES, NUMPY
+
+
+def on_c(function, *args):
+    return rabbet.jit(function, executor="c")(*args)
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"),
+    [(1, 1, 1), (1, 800, 130), (7, 3, 9), (800, 5, 3), (37, 401, 277), (5, 7000, 19)],
+)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_matmul_in_every_layout(rows, depth, columns, dtype):
+    a, b = normal(rows, depth, dtype=dtype), normal(depth, columns, dtype=dtype)
+
+    def products(a, b, a_t, b_t):
+        return a @ b, a_t.T @ b, a @ b_t.T, a[:, ::-1] @ b_t.T[::-1]
+
+    results = on_c(products, *map(exact, (a, b, a.T.copy(), b.T.copy())))
+    assert_close(results, [a.astype("float64") @ b] * 4, 1e-5 if dtype == "float32" else 1e-12)
+
+
+@pytest.mark.parametrize("groups", [1, 20])
+def test_convolution_and_pooling_over_many_tasks(groups):
+    def loss(x, kernel):
+        y = nn.conv(x, kernel, padding="same")
+        return (nn.max_pool(y, 3, strides=2) * nn.average_pool(y, 3, strides=2)).sum()
+
+    gradient = rabbet.value_and_grad(loss, (0, 1))
+    inputs = [
+        exact(normal(*s, dtype="float64")) for s in ((9, 21, 23, 20), (3, 3, 20 // groups, 20))
+    ]
+    assert_close(on_c(gradient, *inputs), gradient(*inputs), 1e-10)
+
+
+@pytest.mark.parametrize("shape", [(300_001,), (3, 70_001), (70_001, 3), (700, 37), (37, 41, 43)])
+def test_long_reductions_are_accurate(shape):
+    x = normal(*shape) + 10
+    axes = [None, *range(x.ndim), (0, -1)[: x.ndim]]
+    results = on_c(lambda x: [(x.sum(axis), x.min(axis)) for axis in axes], x)
+    assert_close(results, [(x.sum(axis, "float64"), x.min(axis)) for axis in axes], 2e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "oracle"), [("exp", np.exp), ("log", np.log), ("tanh", np.tanh), ("erf", oracles.erf)]
+)
+def test_vector_functions_are_within_four_ulp(name, oracle):
+    magnitudes = np.concatenate([np.geomspace(1e-30, 1e30, 20_000), np.linspace(0, 90, 60_000)])
+    x = np.concatenate([magnitudes, -magnitudes, [np.inf, -np.inf, np.nan]]).astype("float32")
+    with np.errstate(all="ignore"):
+        expected = oracle(x.astype("float64")).astype("float32")
+    function = getattr(rabbet, name)
+    for actual in (on_c(function, x), function(x)):
+        np.testing.assert_allclose(actual, expected, rtol=4 * 2.0**-24 * 2, atol=1.2e-38)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_half_precision_conversions_are_exact(dtype):
+    halves = np.arange(2**16, dtype="uint16").view(NUMPY[dtype])
+    with np.errstate(all="ignore"):
+        values = halves.astype("float32")
+        midpoints = values[:-1] / 2 + values[1:] / 2
+        wide = np.concatenate([values, midpoints, np.nextafter(midpoints, 0), midpoints * 1.0001])
+        expected = wide.astype(NUMPY[dtype]).astype("float32")
+    widened, rounded = on_c(lambda h, w: (h.astype("float32"), w.astype(dtype)), halves, wide)
+    np.testing.assert_array_equal(widened, values)
+    np.testing.assert_array_equal(rounded.numpy().astype("float32"), expected)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_a_fused_half_precision_loop_rounds_as_eager_ops_do(dtype):
+    def function(a, b):
+        return (a * b + a) / (b * b + 1) - a
+
+    a, b = (rabbet.tensor(normal(1001, seed=i), dtype) for i in range(2))
+    assert on_c(function, a, b).numpy().tobytes() == function(a, b).numpy().tobytes()
+
+
+def test_sorting_is_stable_and_puts_nan_last():
+    x = np.round(3 * normal(40, 1001))
+    x[:, ::97] = np.nan
+    np.testing.assert_array_equal(on_c(rabbet.argsort, x), np.argsort(x, kind="stable"))
+
+
+def test_random_bits_are_the_same_on_both_executors():
+    key = rabbet.tensor([123, 2**32 - 1], "uint32")
+    expected = random.bits(key, 70_003)
+    np.testing.assert_array_equal(on_c(lambda key: random.bits(key, 70_003), key), expected)
+
+
+WORKOUT = """
+    import hashlib, numpy as np, rabbet
+    from rabbet import nn
+
+    def loss(x, kernel, w):
+        y = nn.max_pool(nn.gelu(nn.conv(x, kernel, padding="same")), 2)
+        y = nn.batch_norm(y, *nn.moments(y, (0, 1, 2))).astype("bfloat16")
+        return nn.log_softmax(y.reshape(len(y), -1) @ w)[:, 0].sum()
+
+    rng = np.random.default_rng(0)
+    inputs = [rng.normal(size=s) / 4 for s in ((33, 14, 14, 5), (3, 3, 5, 70), (49 * 70, 21))]
+    gradient = rabbet.grad(loss, (0, 1, 2))
+    results = rabbet.jit(gradient, executor="c")(*inputs)
+    for got, want in zip(results, gradient(*inputs)):
+        np.testing.assert_allclose(got, want, atol=1e-2 * float(abs(want).max()))
+    print(hashlib.sha256(b"".join(x.numpy().tobytes() for x in results)).hexdigest())
+"""
+
+
+def test_results_do_not_depend_on_the_number_of_threads():
+    assert len({run_python(WORKOUT, RABBET_NUM_THREADS=n).stdout for n in "127"}) == 1
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 flags")
+def test_the_narrowest_vectors():
+    assert run_python(WORKOUT, CC="cc -march=x86-64").stdout
+
+
+@pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
+def test_clang():
+    assert run_python(WORKOUT, CC="clang").stdout

@@ -1,0 +1,87 @@
+"""Compilers, the kernel cache and processes."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from helpers import run_python
+
+SCRIPT = """
+    import subprocess, warnings, numpy as np, rabbet
+
+    builds, run = [], subprocess.run
+    subprocess.run = lambda command, **options: (
+        builds.extend(word for word in command if word == "-shared") or run(command, **options)
+    )
+    warnings.simplefilter("always")
+    for size in (3, 40):
+        assert float(rabbet.jit(lambda x: (x + 1).sum())(np.ones(size))) == 2 * size
+    print(len(builds))
+"""
+
+
+def builds(cache):
+    return int(run_python(SCRIPT, RABBET_CACHE_DIR=str(cache), RABBET_EXECUTOR="c").stdout)
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true"])
+def test_without_a_compiler_numpy_runs_after_one_warning(compiler):
+    errors = run_python(SCRIPT, CC=compiler).stderr
+    assert errors.count("Rabbet will run on NumPy") == 1
+    assert "Install GCC or Clang" in errors
+
+
+def test_a_forced_c_executor_raises_without_a_compiler():
+    done = run_python(SCRIPT, check=False, CC="no-such-compiler", RABBET_EXECUTOR="c")
+    assert done.returncode and "Install GCC or Clang" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("RABBET_EXECUTOR", "fortran"), ("RABBET_NUM_THREADS", "many")]
+)
+def test_a_bad_setting_is_named(name, value):
+    done = run_python(SCRIPT, check=False, **{name: value})
+    assert "ValueError" in done.stderr and repr(value) in done.stderr
+
+
+def test_the_cache_is_reused_and_repaired(tmp_path):
+    cache = tmp_path / "a folder with spaces"
+    assert builds(cache) > 0
+    assert builds(cache) == 0
+    for pattern in ("*/*.so", "*/*"):
+        for path in cache.glob(pattern):
+            path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+        assert builds(cache) > 0
+        assert builds(cache) == 0
+
+
+def test_a_cache_that_others_can_write_to_is_not_trusted(tmp_path):
+    builds(tmp_path)
+    (folder,) = tmp_path.iterdir()
+    assert folder.stat().st_mode & 0o777 == 0o700
+    folder.chmod(0o777)
+    assert builds(tmp_path) > 0
+
+
+def test_an_unusable_cache_only_costs_time(tmp_path):
+    (tmp_path / "file").touch()
+    assert builds(tmp_path / "file") > 0
+
+
+def test_processes_fill_one_cache_together(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(builds, [tmp_path] * 4))
+    assert builds(tmp_path) == 0
+
+
+def test_the_thread_pool_survives_a_fork():
+    script = """
+        import os, signal, numpy as np, rabbet
+
+        square, x = rabbet.jit(lambda x: x @ x, executor="c"), np.ones((200, 200))
+        assert float(square(x).min()) == 200
+        if os.fork() == 0:
+            signal.alarm(20)
+            os._exit(float(square(x).min()) != 200)
+        print(os.wait()[1], square(x).min().item())
+    """
+    assert run_python(script, RABBET_NUM_THREADS="3").stdout.split() == ["0", "200.0"]
