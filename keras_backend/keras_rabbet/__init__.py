@@ -8,14 +8,13 @@ __all__ = ["activate"]
 
 def activate() -> None:
     """Make Rabbet the backend of the Keras that is imported next, here and in child processes."""
-    config = sys.modules.get("keras.src.backend.config")
-    # A failed import of Keras leaves `config` behind, with its choice already made.
-    if config is not None and "keras" not in sys.modules:
+    if "keras" not in sys.modules:
+        # An import that failed, say for want of TensorFlow, leaves parts with that choice in them.
         for name in [name for name in sys.modules if name.startswith("keras.")]:
             del sys.modules[name]
-    elif config is not None and config.backend() != "rabbet":
+    elif (backend := sys.modules["keras.src.backend.config"].backend()) != "rabbet":
         raise RuntimeError(
-            f"Keras is already running on the '{config.backend()}' backend, and cannot switch. "
+            f"Keras is already running on the '{backend}' backend, and cannot switch. "
             "Call keras_rabbet.activate() before anything imports keras. In a notebook, restart "
             "the kernel first."
         )

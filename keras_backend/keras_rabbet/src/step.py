@@ -38,9 +38,19 @@ class Step:
         self._is_traceable = True
         self._generator = None  # Keras's global seed generator, if a trace draws from it.
 
+    def _call_model(self, batch: Any) -> Any:
+        try:
+            return getattr(self._model, self._method)(batch)
+        except ValueError as error:
+            # Keras rewrites a loss's ValueError, and loses its class.
+            cause = error.__cause__
+            if isinstance(cause, rabbet.BoundsError | rabbet.ShapeError):
+                raise type(cause)(str(error)) from None
+            raise
+
     def _trace(self, batch: Any) -> Any:
         try:
-            result = plain(getattr(self._model, self._method)(batch))
+            result = plain(self._call_model(batch))
         finally:
             self._model._clear_losses()  # They are traced tensors, of no use afterwards.
         generator = _global_generator()
@@ -80,4 +90,4 @@ class Step:
 
     def _run_eagerly(self, batch: Any) -> Any:
         with transaction():
-            return getattr(self._model, self._method)(optree.tree_map(rabbet.tensor, batch))
+            return self._call_model(optree.tree_map(rabbet.tensor, batch))

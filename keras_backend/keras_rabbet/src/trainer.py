@@ -15,6 +15,7 @@ from keras.src.trainers.data_adapters.data_adapter_utils import (
     class_weight_to_sample_weights,
     unpack_x_y_sample_weight,
 )
+from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
 from keras.src.trainers.epoch_iterator import EpochIterator
 from keras.src.trainers.trainer import BaseTrainer
 from keras.src.utils.python_utils import pythonify_logs
@@ -47,6 +48,16 @@ def _as_arrays(data: Any) -> Any:
         return x if x is None or isinstance(x, rabbet.Tensor) else host_array(x)
 
     return tree.map_structure(convert, data)
+
+
+def _first_batch(adapter: Any) -> Any:
+    """A look at the data that takes nothing from the first epoch."""
+    if isinstance(adapter, PyDatasetAdapter) and adapter.num_batches != 0:
+        # Through its workers, whatever they had fetched ahead would open that epoch.
+        return adapter._standardize_batch(adapter.py_dataset[0])
+    for batch in adapter.get_numpy_iterator():
+        return batch
+    raise ValueError("The model needs at least one sample, but `x` holds none.")
 
 
 class Trainer(BaseTrainer):
@@ -83,9 +94,11 @@ class Trainer(BaseTrainer):
         return self(x, training=training) if self._call_has_training_arg else self(x)
 
     def _forward_with_loss(self, x: Any, y: Any, weight: Any, training: bool) -> tuple[Any, Any]:
+        samples = next((len(part) for part in tree.flatten(x) if getattr(part, "shape", ())), 1)
+        if samples == 0:
+            raise ValueError("The batch holds no samples, so it has no loss.")
         y_pred = self._forward(x, training)
         loss = self._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=weight, training=training)
-        samples = next((len(part) for part in tree.flatten(x) if getattr(part, "shape", ())), 1)
         self._loss_tracker.update_state(rabbet.stop_gradient(loss), sample_weight=samples)
         return y_pred, loss
 
@@ -109,9 +122,8 @@ class Trainer(BaseTrainer):
 
     def _build_for(self, batches: EpochIterator) -> None:
         if any(self._get_unbuilt_components()):
-            for _, _, (batch, *_) in batches:
-                self._symbolic_build(data_batch=_as_arrays(batch))
-                break
+            batch = _first_batch(batches.data_adapter)
+            self._symbolic_build(data_batch=_as_arrays(batch))
         batches.reset()
 
     def _callback_list(

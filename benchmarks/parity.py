@@ -1,0 +1,85 @@
+"""Compare the first five training losses of each benchmark model with Keras on JAX.
+
+    python parity.py [--backends rabbet,torch] [--only mlp,lstm]
+
+Every backend starts from JAX's weights, with dropout off. A row gives the largest relative
+difference from JAX's losses. Rabbet must be within 1e-3, or as close as the furthest peer.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+STEPS, TOLERANCE = 5, 1e-3
+
+
+def first_losses(folder, names):
+    import keras
+    import numpy as np
+    from workloads import WORKLOADS
+
+    losses = {}
+    for name in names or WORKLOADS:
+        keras.utils.set_random_seed(0)
+        model, batches = WORKLOADS[name]()
+        for layer in model._flatten_layers():
+            if isinstance(layer, keras.layers.Dropout):
+                layer.rate = 0.0
+        weights = folder / f"{name}.npz"
+        if weights.exists():
+            model.set_weights(list(np.load(weights).values()))
+        else:
+            np.savez(weights, *model.get_weights())
+        steps = itertools.islice(itertools.cycle(batches), STEPS)
+        losses[name] = [float(model.train_on_batch(*b, return_dict=True)["loss"]) for b in steps]
+    return losses
+
+
+def losses_on(backend, folder, only):
+    python = os.environ.get(f"{backend.upper()}_PYTHON", sys.executable)
+    env = dict(os.environ, KERAS_BACKEND=backend, KERAS_ALLOW_UNOFFICIAL_BACKEND="1")
+    command = [python, __file__, "--child", folder, "--only", only]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{backend} failed:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog="JAX_PYTHON, RABBET_PYTHON and so on name another interpreter for that backend.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--backends", default="rabbet,torch,tensorflow")
+    parser.add_argument("--only", default="", help="workload names, comma-separated")
+    parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.child:
+        print(json.dumps(first_losses(args.child, args.only and args.only.split(","))))
+        return
+
+    backends = args.backends.split(",")
+    with tempfile.TemporaryDirectory() as folder:
+        expected, *results = [losses_on(name, folder, args.only) for name in ("jax", *backends)]
+    print(f"{'workload':12}" + "".join(f"{backend:>12}" for backend in backends))
+    apart = []
+    for name, losses in expected.items():
+        gaps = {
+            backend: max(abs(a - b) / abs(b) for a, b in zip(result[name], losses, strict=True))
+            for backend, result in zip(backends, results)
+        }
+        print(f"{name:12}" + "".join(f"{gap:12.1e}" for gap in gaps.values()))
+        if not gaps.pop("rabbet", 0) <= max([TOLERANCE, *gaps.values()]):
+            apart.append(name)
+    if apart:
+        raise SystemExit(f"Too far from JAX: {', '.join(apart)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""The wheel, the examples and the code in the docs."""
+
+import gzip
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import run_python
+
+import keras_rabbet
+import rabbet
+
+ROOT = Path(__file__).parents[2]
+SOURCE_ROOTS = ("engine", "kernels", "keras_backend")
+
+
+def test_the_wheel_holds_every_source_file(tmp_path):
+    for name in (*SOURCE_ROOTS, "setup.cfg", "pyproject.toml", "README.md"):
+        (shutil.copytree if name in SOURCE_ROOTS else shutil.copy)(ROOT / name, tmp_path / name)
+    subprocess.run([sys.executable, "-m", "build", "--wheel"], cwd=tmp_path, check=True)
+    (wheel,) = (tmp_path / "dist").iterdir()
+    sources = {
+        path.relative_to(ROOT / root).as_posix()
+        for root in SOURCE_ROOTS
+        for path in (ROOT / root).rglob("*.*")
+        if path.suffix in (".py", ".c", ".h", ".cu", ".typed")
+    }
+    assert sources - set(zipfile.ZipFile(wheel).namelist()) == set()
+
+
+def write_idx(path, array):
+    header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
+    content = header + array.astype("uint8").tobytes()
+    path.write_bytes(gzip.compress(content) if path.suffix == ".gz" else content)
+
+
+def run_fashion_mnist(folder):
+    command = [sys.executable, ROOT / "examples/fashion_mnist.py", "--data", folder, "--epochs", "3"]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+def test_the_fashion_mnist_example(tmp_path):
+    labels = np.arange(320) % 10
+    images = np.broadcast_to(255 * (np.arange(28) // 2 - 2 == labels[:, None, None]), (320, 28, 28))
+    for split, suffix in (("train", ".gz"), ("t10k", "")):
+        write_idx(tmp_path / f"{split}-images-idx3-ubyte{suffix}", images)
+        write_idx(tmp_path / f"{split}-labels-idx1-ubyte{suffix}", labels)
+    assert run_fashion_mnist(tmp_path).stdout.splitlines()[-1] == "test accuracy: 1.0000"
+
+    damaged = tmp_path / "t10k-labels-idx1-ubyte"
+    damaged.write_bytes(damaged.read_bytes()[:-1])
+    assert f"{damaged} declares shape (320,), but holds 319" in run_fashion_mnist(tmp_path).stderr
+
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SNIPPETS = {p.name: re.findall(r"```python\n(.*?)```", p.read_text("utf-8"), re.S) for p in PAGES}
+
+
+@pytest.mark.parametrize("page", [page for page, snippets in SNIPPETS.items() if snippets])
+def test_the_code_in_the_docs_runs(page, tmp_path):
+    done = run_python("\n".join(SNIPPETS[page]), cwd=tmp_path, KERAS_BACKEND=None)
+    assert "Warning" not in done.stderr
+
+
+def test_the_docs_list_the_public_surface():
+    listed = set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text("utf-8")))
+    assert {*rabbet.__all__, *rabbet.nn.__all__, *keras_rabbet.__all__} - listed == set()
