@@ -30,20 +30,24 @@ def images():
     x = layers.Flatten()(layers.AveragePooling2D(2, 1, "same")(layers.Conv2D(4, 2, 2, groups=2)(x)))
     model = keras.Model(inputs, layers.Dense(5, "softmax", kernel_regularizer="l2")(x))
     tracked = ["accuracy", metrics.SparseTopKCategoricalAccuracy(2)]
-    model.compile(optimizers.SGD(0.1, momentum=0.9), "sparse_categorical_crossentropy", metrics=tracked)
+    model.compile(
+        optimizers.SGD(0.1, momentum=0.9), "sparse_categorical_crossentropy", metrics=tracked
+    )
     return model, floats(7, 9, 8, 3), ints(5, 7)
 
 
 def sequences():
-    model = keras.Sequential([
-        keras.Input((6,), dtype="int32"),
-        layers.Embedding(4, 5, mask_zero=True),
-        layers.Bidirectional(layers.LSTM(3, return_sequences=True)),
-        layers.GRU(4, return_sequences=True, go_backwards=True),
-        layers.SimpleRNN(3, return_sequences=True),
-        layers.GRU(3, reset_after=False),
-        layers.Dense(1, "sigmoid"),
-    ])
+    model = keras.Sequential(
+        [
+            keras.Input((6,), dtype="int32"),
+            layers.Embedding(4, 5, mask_zero=True),
+            layers.Bidirectional(layers.LSTM(3, return_sequences=True)),
+            layers.GRU(4, return_sequences=True, go_backwards=True),
+            layers.SimpleRNN(3, return_sequences=True),
+            layers.GRU(3, reset_after=False),
+            layers.Dense(1, "sigmoid"),
+        ]
+    )
     tracked = [metrics.AUC(), metrics.Precision(), "accuracy"]
     model.compile(optimizers.SGD(0.5, clipnorm=0.01), "binary_crossentropy", metrics=tracked)
     return model, ints(4, 7, 6), ints(2, 7, 1)
@@ -61,7 +65,9 @@ def transformer():
 
 
 def regression(optimizer, loss):
-    model = keras.Sequential([keras.Input((4,)), layers.Dense(5, "tanh"), layers.Dense(3, "softplus")])
+    model = keras.Sequential(
+        [keras.Input((4,)), layers.Dense(5, "tanh"), layers.Dense(3, "softplus")]
+    )
     model.compile(optimizer, loss, metrics=[metrics.RootMeanSquaredError(), metrics.R2Score()])
     return model, floats(7, 4), abs(floats(7, 3))
 

@@ -6,10 +6,10 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import oracles
-from helpers import normal
 
+import oracles
 import rabbet as rb
+from helpers import normal
 from rabbet import nn, random, special
 from rabbet.ops import creation, elementwise, linalg
 

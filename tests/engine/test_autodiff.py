@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from helpers import assert_close, normal
 
 import rabbet
+from helpers import assert_close, normal
 
 
 @pytest.fixture(params=["eager", "numpy", "c"])

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-import random_programs
-from helpers import normal
 
 import rabbet
+import random_programs
+from helpers import normal
 from rabbet.compiler.pipeline import compile_graph
 from rabbet_kernels.cpu.device import CpuDevice
 from rabbet_kernels.plan import walk

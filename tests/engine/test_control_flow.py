@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from helpers import assert_close, check_gradients, normal
 
 import rabbet
+from helpers import assert_close, check_gradients, normal
 
 
 def primitives_of(function, *args):

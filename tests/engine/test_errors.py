@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from helpers import normal
 
 import rabbet
+from helpers import normal
 from rabbet import nn
 
 MISMATCHES = {

@@ -3,9 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import assert_close, normal
 
 import rabbet
+from helpers import assert_close, normal
 from rabbet import compiled
 
 

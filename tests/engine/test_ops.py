@@ -1,10 +1,10 @@
 import numpy as np
 import optree
 import pytest
-from helpers import assert_close, check_gradients, weighted_sum
-from op_cases import CASES
 
 import rabbet
+from helpers import assert_close, check_gradients, weighted_sum
+from op_cases import CASES
 from rabbet.primitive import PRIMITIVES, Primitive
 
 

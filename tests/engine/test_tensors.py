@@ -2,12 +2,12 @@ import pickle
 
 import numpy as np
 import pytest
-from helpers import assert_close, exact, normal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import rabbet
+from helpers import assert_close, exact, normal
 from rabbet_kernels.dtypes import FLOATS, INTEGERS, NUMPY
 
 BLOCK = np.arange(120, dtype="int32").reshape(2, 3, 4, 5)

@@ -1,13 +1,13 @@
 """The declared shape, the computed shape and a plain loop agree, for every convention."""
 
 import numpy as np
-import oracles
 import pytest
-from helpers import assert_close, normal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import oracles
 import rabbet
+from helpers import assert_close, normal
 from rabbet import nn
 
 

@@ -5,9 +5,10 @@ import subprocess
 import sys
 
 import keras
-import keras_models
 import numpy as np
 import pytest
+
+import keras_models
 from helpers import assert_close
 
 pytestmark = pytest.mark.xdist_group("jax")
@@ -31,7 +32,9 @@ def folder(tmp_path_factory):
 def test_a_saved_model_predicts_and_trains_as_on_jax(folder, name, executor):
     x, y = np.load(folder / f"{name}.npz").values()
     *expected, later_predictions = np.load(folder / f"{name}.seen.npz").values()
-    predictions, logs, change = keras_models.observe(keras.saving.load_model(folder / f"{name}.keras"), x, y)
+    predictions, logs, change = keras_models.observe(
+        keras.saving.load_model(folder / f"{name}.keras"), x, y
+    )
     assert_close([predictions, logs], expected[:2])
     assert_close(change, expected[2], 1e-3)
 

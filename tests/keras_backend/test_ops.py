@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import scipy.special
-from helpers import assert_close, normal
 from keras import ops
 
 import rabbet
+from helpers import assert_close, normal
 
 A, B = normal(3, 4), normal(3, 4, seed=1)
 INTS = np.array([[12, -18, 0, 7], [8, 27, 5, 0]], "int32")
@@ -14,20 +14,54 @@ SPECIAL = np.array([0.0, -0.0, 1.5, -2.5, np.inf, -np.inf, np.nan], "float32")
 
 # Each is written once, for a module `m` that is keras.ops or NumPy.
 LIKE_NUMPY = {
-    "creation": lambda m, a, b: (m.eye(3, 4, 1), m.tri(3, 4, -1), m.tril(a), m.triu(a, 1), m.full_like(a, 2)),
-    "ranges": lambda m, a, b: (m.arange(1, 9, 3), m.linspace(a[0], b[0], 5, axis=1), m.meshgrid(a[0], b[:, 0])),
-    "logarithms": lambda m, a, b: (m.log2(abs(a)), m.log10(abs(a)), m.logaddexp(a, b), m.logaddexp2(a, b)),
-    "rounding": lambda m, a, b: (m.round(a, 2), m.trunc(3 * a), m.clip(a, -0.5, b), m.ldexp(a, INTS[1])),
+    "creation": lambda m, a, b: (
+        m.eye(3, 4, 1),
+        m.tri(3, 4, -1),
+        m.tril(a),
+        m.triu(a, 1),
+        m.full_like(a, 2),
+    ),
+    "ranges": lambda m, a, b: (
+        m.arange(1, 9, 3),
+        m.linspace(a[0], b[0], 5, axis=1),
+        m.meshgrid(a[0], b[:, 0]),
+    ),
+    "logarithms": lambda m, a, b: (
+        m.log2(abs(a)),
+        m.log10(abs(a)),
+        m.logaddexp(a, b),
+        m.logaddexp2(a, b),
+    ),
+    "rounding": lambda m, a, b: (
+        m.round(a, 2),
+        m.trunc(3 * a),
+        m.clip(a, -0.5, b),
+        m.ldexp(a, INTS[1]),
+    ),
     "closeness": lambda m, a, b: (m.isclose(a, a + b * 1e-5), m.logical_xor(a > 0, b > 0)),
-    "statistics": lambda m, a, b: (m.var(a, 0), m.std(a), m.average(a, 1, abs(b[0])), m.count_nonzero(a > 0, 1)),
-    "extremes": lambda m, a, b: (m.max(a, 1, initial=0.5), m.min(a[:0], 0, initial=2.0), m.cumsum(a)),
+    "statistics": lambda m, a, b: (
+        m.var(a, 0),
+        m.std(a),
+        m.average(a, 1, abs(b[0])),
+        m.count_nonzero(a > 0, 1),
+    ),
+    "extremes": lambda m, a, b: (
+        m.max(a, 1, initial=0.5),
+        m.min(a[:0], 0, initial=2.0),
+        m.cumsum(a),
+    ),
     "joining": lambda m, a, b: (m.append(a, b), m.split(a, [1, 3], 1), m.split(a, [3, 1], 1)),
     "repeating": lambda m, a, b: (m.tile(a, (2, 1, 3)), m.repeat(a, [2, 0, 1], 0), m.repeat(a, 2)),
     "rolling": lambda m, a, b: (m.roll(a, 5), m.roll(a, (1, -2), (0, 1))),
-    "padding": lambda m, a, b: (m.pad(a, ((1, 2), (0, 3)), "reflect"), m.pad(a, ((1, 1), (2, 0)), constant_values=7)),
+    "padding": lambda m, a, b: (
+        m.pad(a, ((1, 2), (0, 3)), "reflect"),
+        m.pad(a, ((1, 1), (2, 0)), constant_values=7),
+    ),
     "diagonals": lambda m, a, b: (m.diag(a, 1), m.diag(a[0], -2), m.diagonal(a, -1)),
     "products": lambda m, a, b: (m.dot(a, b.T), m.outer(a, b[0]), m.tensordot(a, b, ([0], [0]))),
-    "norms": lambda m, a, b: [m.linalg.norm(a, o, x) for o, x in ((None, None), (1, 0), (3, 1), (np.inf, (0, 1)))],
+    "norms": lambda m, a, b: [
+        m.linalg.norm(a, o, x) for o, x in ((None, None), (1, 0), (3, 1), (np.inf, (0, 1)))
+    ],
     "divisors": lambda m, a, b: (m.gcd(INTS[0], INTS[1]), m.lcm(INTS[0], INTS[1])),
 }
 
@@ -84,7 +118,12 @@ def test_sparsemax():
 def test_counting_and_ranking(executor):
     def function(ids, scores):
         sums = ops.segment_sum(scores[0], ids - 1, 2)
-        return ops.bincount(ids, minlength=4), sums, ops.top_k(scores, 2), ops.in_top_k(ids[:1], scores, 1)
+        return (
+            ops.bincount(ids, minlength=4),
+            sums,
+            ops.top_k(scores, 2),
+            ops.in_top_k(ids[:1], scores, 1),
+        )
 
     ids, scores = np.array([2, 0, 2, 1]), np.array([[1.0, 5, 5, 2]])
     expected = [1, 1, 2, 0], [2, 6], [[5, 5]], [[1, 2]], [True]

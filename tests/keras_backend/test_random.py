@@ -2,9 +2,9 @@ import math
 
 import keras
 import numpy as np
-import oracles
 import pytest
 
+import oracles
 import rabbet
 
 COUNT = 40_000
@@ -15,13 +15,22 @@ def normal_cdf(x):
 
 
 DISTRIBUTIONS = {
-    "uniform": (lambda seed: keras.random.uniform([COUNT], -1, 3, seed=seed), lambda x: (x + 1) / 4),
-    "normal": (lambda seed: keras.random.normal([COUNT], 1, 2, seed=seed), lambda x: normal_cdf((x - 1) / 2)),
+    "uniform": (
+        lambda seed: keras.random.uniform([COUNT], -1, 3, seed=seed),
+        lambda x: (x + 1) / 4,
+    ),
+    "normal": (
+        lambda seed: keras.random.normal([COUNT], 1, 2, seed=seed),
+        lambda x: normal_cdf((x - 1) / 2),
+    ),
     "truncated": (
         lambda seed: keras.random.truncated_normal([COUNT], seed=seed),
         lambda x: (normal_cdf(x) - normal_cdf(-2)) / (normal_cdf(2) - normal_cdf(-2)),
     ),
-    "randint": (lambda seed: keras.random.randint([COUNT], -2, 5, seed=seed), lambda x: (x + 3) / 7),
+    "randint": (
+        lambda seed: keras.random.randint([COUNT], -2, 5, seed=seed),
+        lambda x: (x + 3) / 7,
+    ),
     "categorical": (
         lambda seed: keras.random.categorical(np.log([[1, 2, 7]]), COUNT, seed=seed)[0],
         lambda x: np.array([0.1, 0.3, 1])[x],

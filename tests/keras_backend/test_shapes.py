@@ -4,14 +4,14 @@ import itertools
 
 import keras
 import numpy as np
-import oracles
 import pytest
-from helpers import assert_close, normal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers, ops
 
+import oracles
 import rabbet
+from helpers import assert_close, normal
 from rabbet import dtypes
 from rabbet_kernels.dtypes import FLOAT8, NUMPY
 
@@ -29,7 +29,18 @@ def test_same_pooling_into_dense(eager, executor):
 
 @st.composite
 def window_layers(draw):
-    kind = draw(st.sampled_from(["MaxPooling{}D", "AveragePooling{}D", "Conv{}D", "Conv{}DTranspose", "DepthwiseConv{}D", "SeparableConv{}D"]))
+    kind = draw(
+        st.sampled_from(
+            [
+                "MaxPooling{}D",
+                "AveragePooling{}D",
+                "Conv{}D",
+                "Conv{}DTranspose",
+                "DepthwiseConv{}D",
+                "SeparableConv{}D",
+            ]
+        )
+    )
     is_separable = kind.startswith(("Depthwise", "Separable"))
     rank = draw(st.integers(1, 2 if is_separable else 3))
     per_axis = st.tuples(*[st.integers(1, 4)] * rank)
@@ -92,7 +103,9 @@ def test_a_shape_error_names_the_layer(eager):
 
 @pytest.mark.parametrize("bad", [97, -3])
 def test_a_bad_id_names_the_layer(bad, executor):
-    model = keras.Sequential([keras.Input((2,), dtype="int32"), layers.Embedding(97, 2, name="words")])
+    model = keras.Sequential(
+        [keras.Input((2,), dtype="int32"), layers.Embedding(97, 2, name="words")]
+    )
     for run in (model, model.predict_on_batch):
         with pytest.raises(rabbet.BoundsError, match=f"words.*id {bad} .* size 97"):
             run(np.array([[1, bad]]))

@@ -4,10 +4,10 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import assert_close, normal
 from keras import layers, ops
 
 import rabbet
+from helpers import assert_close, normal
 
 X, Y, KERNEL = normal(11, 3), normal(11, 1), normal(3, 1)
 QUIET = {"batch_size": 4, "verbose": 0}
@@ -55,7 +55,11 @@ class Dataset(keras.utils.PyDataset):
 SOURCES = {
     "arrays": lambda: {"x": X, "y": Y, "batch_size": 4},
     "tensors": lambda: {"x": ops.array(X), "y": ops.array(Y), "batch_size": 4},
-    "pandas": lambda: {"x": pd.DataFrame(X.astype("float64")), "y": pd.Series(Y[:, 0]), "batch_size": 4},
+    "pandas": lambda: {
+        "x": pd.DataFrame(X.astype("float64")),
+        "y": pd.Series(Y[:, 0]),
+        "batch_size": 4,
+    },
     "generator": lambda: {"x": ((X[rows].astype(">f8"), Y[rows]) for rows in BATCHES)},
     "dataset": lambda: {"x": Dataset()},
     "worker processes": lambda: {"x": Dataset(workers=2, use_multiprocessing=True)},
@@ -236,7 +240,9 @@ def test_a_layer_that_needs_values_runs_eagerly_after_one_warning():
 
 def test_nested_inputs_and_outputs(mode):
     inputs = {"a": keras.Input((3,)), "b": keras.Input((1,))}
-    model = keras.Model(inputs, {"sum": inputs["a"] + inputs["b"], "pair": [inputs["b"] * 2, inputs["a"]]})
+    model = keras.Model(
+        inputs, {"sum": inputs["a"] + inputs["b"], "pair": [inputs["b"] * 2, inputs["a"]]}
+    )
     model.compile(**mode)
     assert_close(model.predict({"a": X, "b": Y}, **QUIET), {"sum": X + Y, "pair": [2 * Y, X]})
 

@@ -4,11 +4,11 @@ import platform
 import shutil
 
 import numpy as np
-import oracles
 import pytest
-from helpers import assert_close, exact, normal, run_python
 
+import oracles
 import rabbet
+from helpers import assert_close, exact, normal, run_python
 from rabbet import nn, random
 from rabbet_kernels.dtypes import HALVES, NUMPY
 

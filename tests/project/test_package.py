@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import run_python
 
 import keras_rabbet
 import rabbet
+from helpers import run_python
 
 ROOT = Path(__file__).parents[2]
 SOURCE_ROOTS = ("engine", "kernels", "keras_backend")
@@ -40,7 +40,14 @@ def write_idx(path, array):
 
 
 def run_fashion_mnist(folder):
-    command = [sys.executable, ROOT / "examples/fashion_mnist.py", "--data", folder, "--epochs", "3"]
+    command = [
+        sys.executable,
+        ROOT / "examples/fashion_mnist.py",
+        "--data",
+        folder,
+        "--epochs",
+        "3",
+    ]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
 

@@ -17,12 +17,12 @@ _TILE_ROWS = 6
 _MAX_DEPTH_BLOCK = 384
 _MAX_COLUMN_BLOCK = 128
 _MAX_ROW_BLOCK = 128 * _TILE_ROWS
+_ROWS_WORTH_PACKING = 16 * _TILE_ROWS  # Each block of rows packs b again.
 _TASK_PRODUCTS = 1 << 17
 _TASKS_PER_THREAD = 2
 # A long sum into a small result, as in a kernel's gradient, is split along its depth.
-_PART_DEPTH = 4 * _MAX_DEPTH_BLOCK
 _MAX_PARTS = 64
-_MAX_PARTIAL_ELEMENTS = 1 << 19
+_MAX_PARTIAL_ELEMENTS = 1 << 18
 
 
 def _even_blocks(size: int, count: int, granule: int = 1) -> tuple[int, int]:
@@ -51,8 +51,8 @@ class Contractor:
         columns), with contiguous columns."""
         batch, depths = c.shape[:batch_rank], b.shape[batch_rank:-1]
         depth = math.prod(depths)
-        most_parts = min(depth // _PART_DEPTH, _MAX_PARTS, _MAX_PARTIAL_ELEMENTS // c.size)
-        part_depth, parts = _even_blocks(depth, max(most_parts, 1))
+        most_parts = min(depth // _MAX_DEPTH_BLOCK, _MAX_PARTS, _MAX_PARTIAL_ELEMENTS // c.size)
+        part_depth, parts = _even_blocks(depth, 1 << max(most_parts, 1).bit_length() - 1)
         target, after = c, list[Loop]()
         if parts > 1:
             target = View.fresh((parts, *c.shape), c.dtype)
@@ -97,8 +97,7 @@ class Contractor:
         """Blocks of rows and of columns, for about `tasks` tasks. Neither affects a sum."""
         down, across = ceil_div(rows, _MAX_ROW_BLOCK), ceil_div(columns, _MAX_COLUMN_BLOCK)
         while down * across < tasks:
-            # Each block of rows packs b again, so columns are divided first unless rows abound.
-            if rows // down < 4 * columns // across and columns > across * tile_columns:
+            if rows // down < 2 * _ROWS_WORTH_PACKING and columns > across * tile_columns:
                 across *= 2
             elif rows > down * _TILE_ROWS:
                 down *= 2

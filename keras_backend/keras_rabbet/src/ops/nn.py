@@ -152,7 +152,9 @@ def moments(
     x: Any, axes: Any, keepdims: bool = False, synchronized: bool = False
 ) -> tuple[Tensor, Tensor]:
     """There is one process, so its statistics are already synchronized."""
-    return nn.moments(floating(x), axes, keepdims)
+    mean, variance = nn.moments(floating(x), axes, keepdims)
+    # Keras keeps a variance that overflows float16 at the largest finite value.
+    return mean, rabbet.minimum(variance, 65504) if variance.dtype == "float16" else variance
 
 
 def batch_normalization(

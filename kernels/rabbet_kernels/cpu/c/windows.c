@@ -105,7 +105,8 @@ OUT_OF_LINE void divide_by_cells(const Geometry *g, i64 row, T *to, const T *fro
     const i64 across = cells(&g->depth, w.z) * cells(&g->height, w.y);
     for (i64 first = 0, end; first < g->width.output; first = end) {
         const i64 along = cells(&g->width, first), offset = first * g->channels;
-        for (end = first + 1; end < g->width.output && cells(&g->width, end) == along;) end++;
+        const Span *s = &g->width; /* Whole windows come in one run. */
+        end = along < s->size ? first + 1 : least((s->input + s->low - s->size) / s->stride + 1, s->output);
         const T divisor = across * along;
         EACH_VECTOR((end - first) * g->channels, AT(to + offset) = AT(from + offset) / divisor);
     }

@@ -4,7 +4,7 @@ import string
 from typing import Any
 
 import rabbet
-from keras_rabbet.src.conversion import promote
+from keras_rabbet.src.conversion import convert_to_tensor, promote
 from rabbet import Tensor
 from rabbet.errors import shape_error
 from rabbet.ops.arguments import check_axes
@@ -13,7 +13,8 @@ from rabbet.ops.arguments import check_axes
 def _factors(*operands: Any) -> list[Tensor]:
     """Keras's quantized layers rely on products of int8 giving int32."""
     tensors = promote(*operands)
-    return [x.astype("int32") for x in tensors] if tensors[0].dtype == "int8" else tensors
+    are_int8 = all(convert_to_tensor(x).dtype == "int8" for x in operands)
+    return [x.astype("int32") for x in tensors] if are_int8 else tensors
 
 
 def matmul(x1: Any, x2: Any) -> Tensor:
