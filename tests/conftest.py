@@ -5,6 +5,8 @@ import hypothesis
 import pytest
 
 import keras_rabbet
+from rabbet.primitive import Primitive
+from rabbet_kernels.cuda.driver import find_gpus
 
 keras_rabbet.activate()
 os.environ.pop("RABBET_EXECUTOR", None)
@@ -23,8 +25,46 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
-@pytest.fixture(params=["numpy", "c"])
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the cuda tests on a real GPU")
+
+
+def pytest_configure(config):
+    if not config.getoption("gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The same tests on every machine.
+    elif not find_gpus()[0]:
+        raise pytest.UsageError("--gpu needs an NVIDIA GPU and its driver, and found none.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("gpu"):
+        items[:] = [item for item in items if not item.get_closest_marker("emulated")]
+
+
+@pytest.fixture(scope="session")
+def shared_emulator(request):
+    if not request.config.getoption("gpu"):
+        from emulation.install import EmulatedGpu
+
+        return EmulatedGpu()
+
+
+@pytest.fixture
+def gpu(shared_emulator, monkeypatch):
+    """Everything runs on a GPU: with --gpu a real one, else the emulator, which this gives."""
+    monkeypatch.setenv("RABBET_EXECUTOR", "cuda")
+    if shared_emulator:
+        shared_emulator.install(monkeypatch)
+    yield shared_emulator
+    if shared_emulator:
+        shared_emulator.settle()
+
+
+@pytest.fixture(params=["numpy", "c", pytest.param("cuda", marks=pytest.mark.cuda)])
 def executor(request, monkeypatch):
-    """Runs the test once with each executor forced."""
+    """Runs the test once with each executor forced. Eager ops follow it only onto a real GPU:
+    the emulator would build a library for each."""
+    if request.param == "cuda" and request.getfixturevalue("gpu"):
+        monkeypatch.setattr(Primitive, "evaluate", Primitive._run_on_numpy)
     monkeypatch.setenv("RABBET_EXECUTOR", request.param)
     return request.param

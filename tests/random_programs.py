@@ -82,7 +82,7 @@ def _step(rng, pool, depth):
     return result if result.size < 60_000 else x
 
 
-def check(seed):
+def check(seed, executor="c"):
     rng = np.random.default_rng(seed)
     shape = tuple(rng.choice(SIZES, rng.integers(1, 4)))
     starts = [rng.integers(-3, 4, shape).astype("float32") for _ in range(3)]
@@ -101,7 +101,7 @@ def check(seed):
         )
 
     outcomes = []
-    for run in (program, rb.jit(program, executor="c")):
+    for run in (program, rb.jit(program, executor=executor)):
         state = [rb.Variable(start) for start in starts[1:]]
         results = [run(rb.tensor(starts[0]), state) for _ in range(2)]
         outcomes.append([*results[0], *results[1], *state])

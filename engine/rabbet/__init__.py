@@ -6,7 +6,9 @@ from rabbet.compiled import jit
 from rabbet.control.branches import cond, switch
 from rabbet.control.scan import scan
 from rabbet.control.while_loop import while_loop
+from rabbet.devices import device
 from rabbet.errors import BoundsError, ShapeError, TracingError
+from rabbet.exchange import from_dlpack
 from rabbet.ops.creation import arange, cast, full, ones, ones_like, tensor, zeros, zeros_like
 from rabbet.ops.elementwise import (
     abs,
@@ -112,6 +114,7 @@ __all__ = [
     "cosh",
     "cumsum",
     "custom_gradient",
+    "device",
     "divide",
     "einsum",
     "equal",
@@ -123,6 +126,7 @@ __all__ = [
     "floor",
     "floor_divide",
     "fmod",
+    "from_dlpack",
     "full",
     "grad",
     "greater",

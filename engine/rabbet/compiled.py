@@ -9,15 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import optree
 
+from rabbet import devices
 from rabbet.compiler.simplify import simplify
 from rabbet.context import context
-from rabbet.executors import Runner, Traced, check_executor, make_runner
+from rabbet.executors import Runner, Traced, make_runner
 from rabbet.graph import Graph
 from rabbet.ops.creation import host_array, tensor
 from rabbet.state import Cell, transaction
 from rabbet.tensors import Spec, Tensor
 from rabbet.trace import tracing
-from rabbet_kernels.dtypes import NAMES, Array
+from rabbet_kernels.device import Storage
+from rabbet_kernels.dtypes import NAMES
 
 MAX_TRACES = 128
 
@@ -56,6 +58,11 @@ def _is_result(leaf: Any) -> bool:
     return hasattr(leaf, "__rabbet_tensor__")
 
 
+def _as_storage(leaf: Any) -> Storage:
+    """An array on the host is used where it lies, since no executor keeps hold of it."""
+    return host_array(leaf) if isinstance(leaf, np.ndarray) else tensor(leaf).storage
+
+
 def _static_key(leaf: Any) -> Hashable:
     if leaf is None or isinstance(leaf, bool | int | float | complex | str):
         return repr(leaf)  # Tells 1 from 1.0 and True, and 0.0 from -0.0.
@@ -89,13 +96,15 @@ class Compiled:
             with transaction():
                 return self._function(*args, **kwargs)
 
-        arrays = [x.array if isinstance(x, Tensor) else host_array(x) for x in data]
+        arrays = list(map(_as_storage, data))
+        target = devices.choose(self._executor)
         key = (
+            target,
             arguments.structure,
             *map(_static_key, arguments.leaves),
             *[(array.shape, array.dtype) for array in arrays],
         )
-        entry = self._entries.get(key) or self._compile(key, arguments, arrays)
+        entry = self._entries.get(key) or self._compile(key, arguments, arrays, target)
         try:
             self._entries.move_to_end(key)
         except KeyError:  # Another thread has just dropped it.
@@ -112,17 +121,14 @@ class Compiled:
         with context.outside_traces():
             return self._trace(arguments, [tensor(x).spec for x in data])[0].graph
 
-    def _uses(self, cell: Cell) -> bool:
-        return any(cell in entry.cells for entry in list(self._entries.values()))
-
-    def _compile(self, key: Hashable, arguments: _Template, arrays: Sequence[Array]) -> _Entry:
+    def _compile(
+        self, key: Hashable, arguments: _Template, arrays: Sequence[Storage], target: devices.Target
+    ) -> _Entry:
         with self._tracing:  # Traced code, a Keras model's above all, need not be thread-safe.
             if (entry := self._entries.get(key)) is None:
                 specs = [Spec(array.shape, NAMES[array.dtype]) for array in arrays]
                 traced, results = self._trace(arguments, specs)
-                entry = _Entry(
-                    make_runner(traced, self._executor), arguments, results, traced.cells
-                )
+                entry = _Entry(make_runner(traced, target), arguments, results, traced.cells)
                 self._entries[key] = entry
                 while len(self._entries) > MAX_TRACES:
                     self._entries.popitem(last=False)
@@ -147,5 +153,5 @@ def jit(function: Callable[..., Any], *, executor: str | None = None) -> Compile
     Python runs once for each combination of shapes, dtypes and other arguments. A call that
     raises has assigned nothing. `executor` overrides `RABBET_EXECUTOR`.
     """
-    check_executor(executor)
+    devices.check_executor(executor)
     return Compiled(function, executor)

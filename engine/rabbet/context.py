@@ -17,6 +17,8 @@ class _Context(threading.local):
     trace: Trace | None = None
     frame: Frame | None = None
     tapes: tuple[Tape, ...] = ()
+    place: str | None = None  # "cpu" or "gpu:N", inside a `device` block.
+    runs_ahead: bool = False  # See `devices.running_ahead`.
     layer: str = ""  # The path of the layer that is running, for errors and printed graphs.
 
     @contextlib.contextmanager

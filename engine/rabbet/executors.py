@@ -1,23 +1,20 @@
-"""Choosing what runs compiled functions, and falling back to NumPy."""
+"""Running a traced function, or one eager op, on the chosen executor."""
 
 import functools
-import os
-import warnings
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from rabbet import devices
 from rabbet.compiler.pipeline import compile_graph
-from rabbet.graph import Graph
-from rabbet.state import Cell, device_lock
-from rabbet.tensors import Tensor
-from rabbet_kernels.cpu.device import CpuDevice
-from rabbet_kernels.device import Device
-from rabbet_kernels.dtypes import Array
+from rabbet.context import context
+from rabbet.graph import Graph, Node, Value
+from rabbet.primitive import Params, Primitive
+from rabbet.state import Cell
+from rabbet.tensors import Spec, Tensor
+from rabbet_kernels.device import Device, Program, Storage, device_lock, on_host
 from rabbet_kernels.errors import DeviceError
 
-EXECUTORS = ("c", "numpy")
-
-Runner = Callable[[Sequence[Array]], list[Array]]
+Runner = Callable[[Sequence[Storage]], Sequence[Storage]]
 
 
 class Traced(NamedTuple):
@@ -29,10 +26,11 @@ class Traced(NamedTuple):
     written: int
 
 
-def _run_on_numpy(traced: Traced, arrays: Sequence[Array]) -> list[Array]:
+def _run_on_numpy(traced: Traced, arrays: Sequence[Storage]) -> list[Storage]:
     # A result may be a view of an argument, which its owner is free to change later.
-    arguments = [Tensor.holding(array.copy()) for array in arrays]
-    outputs = traced.graph.replay([*(cell.read() for cell in traced.cells), *arguments])
+    arguments = [Tensor.holding(on_host(array).copy()) for array in arrays]
+    with context.using(place="cpu"):
+        outputs = traced.graph.replay([*(cell.read() for cell in traced.cells), *arguments])
     for cell, value in zip(traced.cells[: traced.written], outputs):
         cell.write(value)
     return [x.array for x in outputs[traced.written :]]
@@ -41,47 +39,55 @@ def _run_on_numpy(traced: Traced, arrays: Sequence[Array]) -> list[Array]:
 class _DeviceRunner:
     def __init__(self, traced: Traced, device: Device) -> None:
         self._device, self._cells, self._written = device, traced.cells, traced.written
-        self._results = [(x.shape, x.dtype) for x in traced.graph.outputs[traced.written :]]
-        plan = compile_graph(traced.graph, traced.written, device)
         with device_lock:
+            plan = compile_graph(traced.graph, len(traced.cells), traced.written, device)
             self._program = device.load(plan)
         self._bound_at = -1
 
-    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
-        device, cells = self._device, self._cells
-        results = [device.empty(shape, dtype) for shape, dtype in self._results]
-        arguments = [*map(device.place, arrays), *results]
+    def __call__(self, arrays: Sequence[Storage]) -> Sequence[Storage]:
         with device_lock:
             if self._bound_at != Cell.epoch:
-                state = [cell.buffer(device, i < self._written) for i, cell in enumerate(cells)]
-                self._program.bind(0, state)
+                cells = enumerate(self._cells)
+                self._program.bind([c.buffer(self._device, i < self._written) for i, c in cells])
                 self._bound_at = Cell.epoch
-            self._program.bind(len(cells), arguments)
-            self._program.run()
-        return results
+            return self._program.run(arrays, wait=not context.runs_ahead)
 
 
-_cpu = functools.cache(CpuDevice)
-_unusable: set[str] = set()
-
-
-def check_executor(name: str | None) -> None:
-    if name is not None and name not in EXECUTORS:
-        raise ValueError(f"Unknown executor {name!r}. Choose one of: {', '.join(EXECUTORS)}.")
-
-
-def make_runner(traced: Traced, executor: str | None) -> Runner:
-    """A forced executor raises if it cannot work. Otherwise NumPy takes over, with one warning."""
-    forced = executor or os.environ.get("RABBET_EXECUTOR", "").strip().lower() or None
-    check_executor(forced)
-    if forced == "c" or (forced is None and "c" not in _unusable):
+def make_runner(traced: Traced, target: devices.Target) -> Runner:
+    if target.executor != "numpy":
         try:
-            with device_lock:
-                device = _cpu()
-            return _DeviceRunner(traced, device)
+            return _DeviceRunner(traced, devices.open_device(target))
         except DeviceError as error:
-            if forced:
+            if target.is_forced or target.gpu:
                 raise
-            _unusable.add("c")
-            warnings.warn(f"Rabbet will run on NumPy, which is much slower. {error}", stacklevel=2)
+            devices.give_up(target.executor, error)
     return functools.partial(_run_on_numpy, traced)
+
+
+@functools.lru_cache(maxsize=2048)
+def _single_op(
+    device: Device,
+    primitive: Primitive,
+    params: tuple[tuple[str, Any], ...],
+    inputs: tuple[Spec, ...],
+    outputs: tuple[Spec, ...],
+) -> Program:
+    given, made = (tuple(Value(*spec) for spec in specs) for specs in (inputs, outputs))
+    graph = Graph(given, (Node(primitive, given, dict(params), made, layer=""),), made)
+    return device.load(compile_graph(graph, 0, 0, device), is_step=False)
+
+
+def run_eagerly(
+    device: Device,
+    primitive: Primitive,
+    inputs: Sequence[Tensor],
+    params: Params,
+    specs: list[Spec],
+) -> list[Tensor]:
+    """One primitive on a GPU, through the same kernels as a compiled step."""
+    with device_lock:
+        arrays = [x.storage_on(device) for x in inputs]
+        if primitive.name == "reshape":
+            return [Tensor.holding(arrays[0].reshape(specs[0].shape))]
+        key = tuple(params.items()), tuple(x.spec for x in inputs), tuple(specs)
+        return [Tensor.holding(array) for array in _single_op(device, primitive, *key).run(arrays)]

@@ -7,9 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import rabbet
+from rabbet import devices
 from rabbet.context import context
 from rabbet.errors import BoundsError
-from rabbet.tensors import Spec, Tensor
+from rabbet.tensors import TINY, Spec, Tensor
 from rabbet_kernels import reference
 from rabbet_kernels.memory import View
 
@@ -19,10 +21,6 @@ Gradients = Sequence[Tensor | None]
 GradientRule = Callable[..., Tensor]
 
 PRIMITIVES: dict[str, Primitive] = {}
-
-# Under tracing, small results of constants are computed at once. That keeps arithmetic on shapes
-# concrete, without baking large arrays into the graph.
-_FOLDING_LIMIT = 16
 
 
 @dataclass(eq=False, repr=False)
@@ -62,6 +60,14 @@ class Primitive:
         return outputs
 
     def evaluate(self, inputs: Sequence[Tensor], params: Params, specs: list[Spec]) -> list[Tensor]:
+        gpu = devices.choose().gpu
+        if gpu and not (_are_tiny([*inputs, *specs]) and all(x.device == "cpu" for x in inputs)):
+            return rabbet.executors.run_eagerly(gpu, self, inputs, params, specs)
+        return self._run_on_numpy(inputs, params, specs)
+
+    def _run_on_numpy(
+        self, inputs: Sequence[Tensor], params: Params, specs: list[Spec]
+    ) -> list[Tensor]:
         dtypes = [spec.dtype for spec in specs]
         arrays = reference.run(self.name, [x.array for x in inputs], params, dtypes)
         for array, spec in zip(arrays, specs):
@@ -70,12 +76,10 @@ class Primitive:
 
     def fold(self, inputs: Sequence[Tensor], params: Params, specs: list[Spec]) -> list[Tensor]:
         """The outputs if they are better computed than traced, else an empty list."""
-        if any(x.is_traced for x in inputs):
-            return []
-        if any(math.prod(spec.shape) > _FOLDING_LIMIT for spec in specs):
+        if any(x.is_traced for x in inputs) or not _are_tiny(specs):
             return []
         try:
-            return self.evaluate(inputs, params, specs)
+            return self._run_on_numpy(inputs, params, specs)
         except BoundsError:
             return []  # This may be a branch that never runs. If it does, the graph raises.
 
@@ -99,6 +103,10 @@ class Primitive:
             else None
             for rule, is_wanted, x in zip(self.gradients, wanted, inputs)
         ]
+
+
+def _are_tiny(values: Sequence[Tensor | Spec]) -> bool:
+    return all(math.prod(value.shape) <= TINY for value in values)
 
 
 def _sum_to(grad: Tensor, x: Tensor) -> Tensor:
@@ -141,7 +149,7 @@ class Alias(Primitive):
     """Hands back its leading inputs. Only differentiation sees it; the compiler drops it."""
 
     def evaluate(self, inputs: Sequence[Tensor], params: Params, specs: list[Spec]) -> list[Tensor]:
-        return [Tensor.holding(x.array) for x in inputs[: len(specs)]]
+        return [Tensor.holding(x.storage) for x in inputs[: len(specs)]]
 
     def fold(self, inputs: Sequence[Tensor], params: Params, specs: list[Spec]) -> list[Tensor]:
         return []  # What is differentiated must be traced, so that sub-graphs take it as an input.

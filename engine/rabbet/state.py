@@ -3,41 +3,36 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import threading
 from collections.abc import Iterator
+
+import numpy as np
 
 from rabbet.context import context
 from rabbet.primitive import identity
 from rabbet.tensors import Tensor
-from rabbet_kernels.device import Device
-from rabbet_kernels.dtypes import Array
-
-# Held while a device compiles or runs: programs share an arena and write cells in place.
-device_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=device_lock.acquire,
-        after_in_parent=device_lock.release,
-        after_in_child=device_lock._at_fork_reinit,  # type: ignore[attr-defined]
-    )
+from rabbet_kernels.device import Device, Storage, device_lock
 
 
 class Cell:
     """The storage of a variable.
 
-    A compiled step overwrites the stored array, yet tensors are immutable. So the array is only
-    written in place while no tensor outside the cell holds it, and is copied first otherwise.
+    Tensors are immutable, yet a compiled step overwrites a variable in place, and a CUDA graph
+    needs it at a fixed address. So the value lives in a tensor, in a buffer that only programs
+    see, or in both, and is copied across when the other is asked for.
     """
 
-    # Changes whenever any cell's array is replaced or handed out. While it stands still,
-    # a compiled step need not look at its cells again.
+    # Changes whenever that happens to any cell. While it stands still, a compiled step need not
+    # look at its cells again.
     epoch = 0
 
     def __init__(self, tensor: Tensor) -> None:
         self.spec = tensor.spec
-        self._stored = Tensor.holding(tensor.array)
-        self._is_exclusive = False
+        self._tensor: Tensor | None = Tensor.holding(tensor.storage)
+        self._buffer: tuple[Device, Storage] | None = None
+        self._is_buffer_stale = False
+
+    def __reduce__(self) -> tuple[type[Cell], tuple[Tensor]]:
+        return Cell, (self.read_stored(),)
 
     def read(self) -> Tensor:
         frame = context.frame
@@ -49,27 +44,40 @@ class Cell:
 
     def read_stored(self) -> Tensor:
         with device_lock:
-            if self._is_exclusive:
-                self._is_exclusive = False
+            if self._tensor is None:
+                assert self._buffer is not None
+                _, array = self._buffer
+                if isinstance(array, np.ndarray):  # Its address does not matter, so give it away.
+                    self._tensor, self._buffer = Tensor.holding(array), None
+                else:
+                    self._tensor = Tensor.holding(array.copy())
                 Cell.epoch += 1
-            return self._stored
+            return self._tensor
 
     def write_to(self, frame: Frame | None, tensor: Tensor) -> None:
         if frame is not None:
             frame.values[self] = frame.written[self] = tensor
             return
         with device_lock:
-            self._stored, self._is_exclusive = tensor, False
+            self._tensor, self._is_buffer_stale = tensor, True
             Cell.epoch += 1
 
-    def buffer(self, device: Device, writable: bool) -> Array:
+    def buffer(self, device: Device, writable: bool) -> Storage:
         """The array for a program to bind. The caller holds `device_lock`."""
-        array = self._stored.array
-        placed = device.place(array, copy=writable and not self._is_exclusive)
-        if placed is not array:
-            self._stored, self._is_exclusive = Tensor.holding(placed), True
+        if self._buffer is None or self._buffer[0] is not device:
+            value = self.read_stored().storage
+            placed = device.place(value, copy=writable)
+            if placed is value:
+                return placed
+            self._buffer, self._tensor = (device, placed), None
             Cell.epoch += 1
-        return placed
+        elif self._is_buffer_stale:
+            device.overwrite(self._buffer[1], self.read_stored().storage)
+        self._is_buffer_stale = False
+        if writable and self._tensor is not None:
+            self._tensor = None
+            Cell.epoch += 1
+        return self._buffer[1]
 
 
 class Frame:

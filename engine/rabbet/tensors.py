@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from rabbet.errors import TracingError, locate
 from rabbet.operators import Operators
+from rabbet_kernels.device import Device, Storage, on_host
 from rabbet_kernels.dtypes import NAMES, Array, Shape
 
 if TYPE_CHECKING:
     from rabbet.graph import Value
     from rabbet.trace import Trace
+
+
+# Results this small stay on the host, and under tracing are computed at once if they can be. That
+# keeps arithmetic on shapes cheap and concrete, without baking large arrays into a graph.
+TINY = 16
 
 
 class Spec(NamedTuple):
@@ -28,12 +34,13 @@ class Spec(NamedTuple):
 class Tensor(Operators):
     """An immutable array. Make one with `rabbet.tensor`."""
 
-    _array: Array | None = None
+    _array: Storage | None = None
+    _placed: tuple[Device, Storage] | None = None
     _trace: Trace | None = None
     _value: Value
 
     @staticmethod
-    def holding(array: Array) -> Tensor:
+    def holding(array: Storage) -> Tensor:
         """Wrap an array that nobody will change."""
         tensor = Tensor()
         tensor.shape, tensor.dtype, tensor._array = array.shape, NAMES[array.dtype], array
@@ -58,11 +65,41 @@ class Tensor(Operators):
         return self._trace is not None
 
     @property
-    def array(self) -> Array:
-        """The values themselves, which must not be changed."""
+    def storage(self) -> Storage:
+        """The values themselves, wherever they are. They must not be changed."""
         if self._array is None:
             raise self.misuse()
         return self._array
+
+    @property
+    def array(self) -> Array:
+        """The values on the host. They must not be changed."""
+        return on_host(self.storage)
+
+    @property
+    def device(self) -> str:
+        """Where the values are now: "cpu" or "gpu:N"."""
+        return self.storage.device
+
+    def storage_on(self, device: Device) -> Storage:
+        """The values on `device`. A copy made for that is kept, so that they travel only once."""
+        if self._placed is None or self._placed[0] is not device:
+            self._placed = device, device.place(self.storage)
+        return self._placed[1]
+
+    def __reduce__(self) -> tuple[Any, tuple[Array]]:
+        return Tensor.holding, (self.array,)  # A pickle must open without a GPU.
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.storage.__dlpack_device__()
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        if copy is False:
+            raise BufferError("Tensors are immutable, so only a copy of one can be handed over.")
+        storage = self.storage
+        return (storage.copy() if isinstance(storage, np.ndarray) else storage).__dlpack__(
+            **options
+        )
 
     def misuse(self) -> TracingError:
         if self._trace is not None and self._trace.is_open:
@@ -79,5 +116,5 @@ class Tensor(Operators):
     def __repr__(self) -> str:
         if self._array is None:
             return f"Tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
-        values = np.array2string(self._array, separator=", ", prefix="Tensor(")
+        values = np.array2string(self.array, separator=", ", prefix="Tensor(")
         return f"Tensor({values}, dtype={self.dtype})"

@@ -1,41 +1,147 @@
 """What the engine asks of a device that runs plans."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from __future__ import annotations
 
-from rabbet_kernels.dtypes import Array, Shape
+import os
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+
+from rabbet_kernels import expressions
+from rabbet_kernels.dtypes import HALVES, Array, Shape
+from rabbet_kernels.expansion import in_float32
 from rabbet_kernels.plan import Call, Loop, Plan, Step
+
+# Held for any use of a device: its programs share an arena, and write variables in place.
+device_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=device_lock.acquire,
+        after_in_parent=device_lock.release,
+        after_in_child=device_lock._at_fork_reinit,  # type: ignore[attr-defined]
+    )
+
+
+class DeviceArray(Protocol):
+    """A contiguous array in memory that the host cannot address."""
+
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    @property
+    def device(self) -> str: ...
+    def to_host(self) -> Array: ...
+    def copy(self) -> DeviceArray: ...
+    def reshape(self, shape: Shape) -> DeviceArray: ...
+    def __dlpack__(self, **options: Any) -> Any: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+
+Storage: TypeAlias = Array | DeviceArray
+Expansion: TypeAlias = Callable[[Call], list[Step]]
+Memory = TypeVar("Memory")
+
+
+def on_host(storage: Storage) -> Array:
+    return storage if isinstance(storage, np.ndarray) else storage.to_host()
+
+
+class Arena(Generic[Memory]):
+    """The temporary memory that a device's programs share, as large as the largest needs."""
+
+    def __init__(self, allocate: Callable[[int], Memory]) -> None:
+        self._allocate = allocate
+        self._block: tuple[int, Memory] | None = None
+
+    def reserve(self, nbytes: int) -> Memory:
+        """The memory, which the caller holds on to while it runs."""
+        block = self._block
+        if block is None or block[0] < nbytes:
+            self._block = block = None  # Free the old block first.
+            self._block = block = nbytes, self._allocate(nbytes)
+        return block[1]
+
+    def release_with(self, program: Program, nbytes: int) -> None:
+        """Let go of memory that was sized for `program`, once that is gone."""
+        weakref.finalize(program, self._release, nbytes)
+
+    def _release(self, nbytes: int) -> None:
+        block = self._block
+        if block is not None and block[0] == nbytes:
+            self._block = None
 
 
 class Program(ABC):
-    """A plan, ready to run. A device's programs share an arena, so run one at a time."""
+    """A plan, ready to run."""
 
     @abstractmethod
-    def bind(self, first: int, arrays: Sequence[Array]) -> None:
-        """Set the plan's arguments from position `first` on. The caller keeps them alive."""
+    def bind(self, state: Sequence[Storage]) -> None:
+        """Set the plan's state, which `Device.place` has made and the caller keeps alive."""
 
     @abstractmethod
-    def run(self) -> None:
-        """Run the plan. An error stops it at the step that failed."""
+    def run(self, inputs: Sequence[Storage], wait: bool = True) -> Sequence[Storage]:
+        """Run the plan and return its results. An error stops it at the step that failed.
+
+        Without `wait`, a device may raise that error later, whenever it is next waited for. Until
+        then it writes no state.
+        """
 
 
 class Device(ABC):
-    @abstractmethod
-    def empty(self, shape: Shape, dtype: str) -> Array:
-        """Memory for one result."""
+    # For each primitive that has a kernel: the dtypes that its first input may have, and the
+    # function that turns a call into launches.
+    kernels: dict[str, tuple[Collection[str], Expansion]]
 
     @abstractmethod
-    def place(self, array: Array, *, copy: bool = False) -> Array:
-        """`array` in a form that a program can bind."""
+    def describe(self) -> dict[str, str]:
+        """The device, its compiler and its cache, in words."""
 
     @abstractmethod
+    def place(self, value: Storage, *, copy: bool = False) -> Storage:
+        """`value` in a form that a program can bind."""
+
+    @abstractmethod
+    def overwrite(self, target: Storage, value: Storage) -> None:
+        """Copy `value` into an array that `place` has made."""
+
+    @abstractmethod
+    def expand_loop(self, loop: Loop) -> list[Step]: ...
+
+    @abstractmethod
+    def load(self, plan: Plan, *, is_step: bool = True) -> Program:
+        """Compile the kernels of `plan`, or raise `DeviceError`. A step will run many times on
+        the same state; any other plan is one eager op."""
+
     def can_fuse(self, op: str, dtypes: Sequence[str]) -> bool:
         """Whether a `Loop` may hold `op`, given the dtypes of its inputs and its output."""
+        return expressions.can_render(op, dtypes)
 
-    @abstractmethod
     def specialize(self, step: Loop | Call) -> list[Step]:
         """The launches that carry out `step`. They may use fresh buffers of their own."""
+        if isinstance(step, Loop):
+            parts = self.expand_loop(expressions.with_renderable_dtypes(step))
+        else:
+            parts = self._expand_call(step)
+        steps: list[Step] = []
+        for part in parts:
+            if isinstance(part, Loop | Call) and part is not step:
+                steps += self.specialize(part)
+            else:
+                steps.append(part)
+        return steps
 
-    @abstractmethod
-    def load(self, plan: Plan) -> Program:
-        """Compile the kernels of `plan`, or raise `DeviceError`."""
+    def _expand_call(self, call: Call) -> list[Step]:
+        if all(view.size == 0 for view in call.writes):
+            return []
+        # Empty operands are rare and cost nothing on NumPy, so no kernel needs to handle them.
+        if call.op not in self.kernels or any(view.size == 0 for view in call.reads):
+            return [call]
+        dtypes, expand = self.kernels[call.op]
+        if call.reads[0].dtype in dtypes:
+            return expand(call)
+        return in_float32(call) if call.reads[0].dtype in HALVES else [call]

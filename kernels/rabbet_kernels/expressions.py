@@ -8,15 +8,23 @@ Nothing here knows whether a value is a scalar or a vector. A target's header su
     constant(T, literal)   a literal as a value
     convert(T, x)          C's conversion
     math(T, name, x...)    a function of <math.h>, or `ipow`
+    INFINITE               infinity, as a literal
     round_to(T, x)         a float32 value rounded to float16 or bfloat16
 """
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from rabbet_kernels.dtypes import FLOATS, HALVES, INTEGERS, ITEMSIZE, SIGNED, compute_dtype
+from rabbet_kernels.dtypes import (
+    FLOATS,
+    HALVES,
+    INTEGERS,
+    ITEMSIZE,
+    SIGNED,
+    compute_dtype,
+    reduction_identity,
+)
 from rabbet_kernels.memory import View
 from rabbet_kernels.plan import Instruction, Loop
 
@@ -121,13 +129,26 @@ def render_op(op: str, dtype: str, operands: Sequence[str]) -> str:
     )
 
 
+def render_combine(reducer: str, dtype: str, total: str, value: str) -> str:
+    """A statement that reduces the expression `value` into the variable `total`."""
+    combined = render_op(reducer, dtype, (total, "item"))
+    return f"{{ const {dtype}_v item = {value}; {total} = {combined}; }}"
+
+
+def render_identity(reducer: str, dtype: str) -> str:
+    return render_literal(reduction_identity(reducer, dtype), dtype)
+
+
+def indent(lines: Sequence[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
 def render_literal(value: float, dtype: str) -> str:
     if dtype == "bool":
         return f"test(constant(int32, {int(value)}) != constant(int32, 0))"
     if dtype in INTEGERS:
         return f"constant({dtype}, {int(value) % 2**64}ull)"
-    text = f"{np.sign(value)} / 0.0" if math.isinf(value) else repr(float(value))
-    return f"constant({dtype}, {text})"
+    return f"constant({dtype}, {repr(float(value)).replace('inf', 'INFINITE')})"
 
 
 def _render_cast(x: str, source: str, target: str) -> str:

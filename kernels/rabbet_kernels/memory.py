@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rabbet_kernels.dtypes import ITEMSIZE, NAMES, NUMPY, Array, Shape
 
-ALIGNMENT = 64
+ALIGNMENT = 256  # What cuBLAS likes best, and a multiple of any cache line.
 
 
 @dataclass(eq=False, slots=True)
@@ -86,6 +86,24 @@ class View(NamedTuple):
     def is_broadcast(self) -> bool:
         return any(n > 1 and stride == 0 for n, stride in zip(self.shape, self.strides))
 
+    @property
+    def reach(self) -> tuple[int, int]:
+        """The bytes that the view spans before its first element, and in all."""
+        spans = [(size - 1) * stride for size, stride in zip(self.shape, self.strides)]
+        before = -sum(span for span in spans if span < 0)
+        return before * ITEMSIZE[self.dtype], (sum(map(abs, spans)) + 1) * ITEMSIZE[self.dtype]
+
+    def as_array(self, memory: Any) -> Array:
+        """The view's elements, given the bytes of its `reach`."""
+        dtype = NUMPY[self.dtype]
+        strides = [stride * dtype.itemsize for stride in self.strides]
+        return np.ndarray(self.shape, dtype, memory, self.reach[0], strides)
+
+    def locate(self) -> tuple[Buffer, int]:
+        """The homeless buffer that holds the view, and the byte offset of its first element."""
+        buffer, offset = self.buffer.resolve()
+        return buffer, offset + self.offset * ITEMSIZE[self.dtype]
+
     def restride(self, shape: Iterable[int], strides: Iterable[int], shift: int = 0) -> View:
         return View(self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset + shift)
 
@@ -145,3 +163,7 @@ def merge_axes(axes: Iterable[Shape]) -> list[Shape]:
             size *= merged.pop()[0]
         merged.append((size, *strides))
     return merged
+
+
+def padded(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT

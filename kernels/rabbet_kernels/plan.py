@@ -27,6 +27,11 @@ class Step:
         return any(step.may_fail for block in self.blocks for step in block)
 
     @property
+    def may_write_state(self) -> bool:
+        """False if the step would run even though an earlier one has failed."""
+        return all(step.may_write_state for block in self.blocks for step in block)
+
+    @property
     def is_pointwise(self) -> bool:
         """Whether each element is written after the elements at its own position are read."""
         return False
@@ -107,11 +112,17 @@ class Repeat(Step):
 
 @dataclass(frozen=True)
 class Plan:
-    """Each buffer of `steps` resolves to an argument, a constant, a cursor or the arena."""
+    """Each buffer of `steps` resolves to one of these, to a constant or to a cursor."""
 
     steps: list[Step]
-    arguments: tuple[Buffer, ...]
+    state: Sequence[View]
+    inputs: Sequence[View]
+    results: Sequence[View]
     arena: Buffer
+
+    @property
+    def arguments(self) -> list[Buffer]:
+        return [view.buffer for view in (*self.state, *self.inputs, *self.results)]
 
 
 def walk(steps: Sequence[Step]) -> Iterator[Step]:

@@ -29,3 +29,10 @@ class Span(NamedTuple):
 
 
 Window: TypeAlias = tuple[Span, ...]
+
+
+_UNIT_SPAN = Span(input=1, output=1, size=1, stride=1, dilation=1, low=0, high=0)
+
+
+def in_three_dimensions(window: Window) -> Window:
+    return (_UNIT_SPAN, _UNIT_SPAN, *window)[-3:]

@@ -10,7 +10,7 @@ from rabbet_kernels.plan import walk
 
 
 def plan_of(function, *args, updates=0):
-    return compile_graph(rabbet.jit(function).graph(*args), updates, CpuDevice())
+    return compile_graph(rabbet.jit(function).graph(*args), updates, updates, CpuDevice())
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -65,5 +65,5 @@ def test_running_out_of_memory_leaves_the_executor_usable(executor):
         return (x @ x.T).sum()
 
     with pytest.raises(MemoryError):
-        rabbet.jit(lambda x: gram(rabbet.broadcast_to(x, (2**25, 1))))(np.float32(1))
+        rabbet.jit(lambda x: gram(rabbet.broadcast_to(x, (2**23, 1))))(np.float32(1))
     assert float(rabbet.jit(gram)(np.ones((3, 1)))) == 9

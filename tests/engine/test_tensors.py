@@ -185,3 +185,12 @@ def test_einsum(subscripts):
     terms = subscripts.split("->")[0].replace("...", "xy").split(",")
     operands = [normal(*[3] * len(term), seed=i) for i, term in enumerate(terms)]
     assert_close(rabbet.einsum(subscripts, *operands), np.einsum(subscripts, *operands))
+
+
+def test_dlpack_on_the_host_copies_both_ways():
+    source = np.arange(3.0)
+    x = rabbet.from_dlpack(source)
+    source[0] = 9
+    exported = np.from_dlpack(x)
+    assert (x.dtype, exported.tolist()) == ("float64", [0, 1, 2])
+    assert not np.shares_memory(exported, np.asarray(x))

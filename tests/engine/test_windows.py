@@ -10,6 +10,11 @@ import rabbet
 from helpers import assert_close, normal
 from rabbet import nn
 
+# The tests' eager runs are on NumPy already.
+on_devices = pytest.mark.parametrize(
+    "executor", ["c", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True
+)
+
 
 @st.composite
 def geometries(draw, pooling):
@@ -51,7 +56,7 @@ def check_window_op(function, inputs, expected):
     declared = rabbet.jit(function).graph(*inputs).outputs[0].shape
     assert declared == expected.shape
     eager_grads, eager = both(*inputs)
-    grads, compiled = rabbet.jit(both, executor="c")(*inputs)
+    grads, compiled = rabbet.jit(both)(*inputs)
     assert_close([eager, compiled], [expected, expected])
     assert_close(grads, eager_grads)
     # Each op scales with each input, so by Euler's theorem <gradient, input> is the objective.
@@ -60,9 +65,10 @@ def check_window_op(function, inputs, expected):
         assert abs((np.asarray(grad) * x).sum() - (expected * upstream).sum()) < 1e-5 * scale
 
 
+@on_devices
 @settings(max_examples=150)
 @given(geometries(pooling=True), st.booleans(), st.sampled_from([1, 3, 8, 19]), data_formats)
-def test_pooling(geometry, is_max, channels, data_format):
+def test_pooling(executor, geometry, is_max, channels, data_format):
     lengths, size, options = geometry
     x = normal(2, *lengths, channels)
     pool, reduce = (nn.max_pool, np.max) if is_max else (nn.average_pool, np.mean)
@@ -79,9 +85,10 @@ channel_layouts = st.sampled_from(
 )
 
 
+@on_devices
 @settings(max_examples=150)
 @given(geometries(pooling=False), channel_layouts, data_formats)
-def test_convolution(geometry, channels, data_format):
+def test_convolution(executor, geometry, channels, data_format):
     (lengths, size, options), (groups, inputs, filters) = geometry, channels
     x, kernel = normal(2, *lengths, groups * inputs), normal(*size, inputs, groups * filters)
     check_window_op(
@@ -91,9 +98,10 @@ def test_convolution(geometry, channels, data_format):
     )
 
 
+@on_devices
 @settings(max_examples=80)
 @given(geometries(pooling=False), st.booleans(), data_formats)
-def test_transposed_convolution(geometry, is_same, data_format):
+def test_transposed_convolution(executor, geometry, is_same, data_format):
     lengths, size, options = geometry
     options["padding"] = "same" if is_same else "valid"
     x, kernel = normal(2, *lengths, 3), normal(*size, 2, 3)

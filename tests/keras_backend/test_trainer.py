@@ -13,10 +13,12 @@ X, Y, KERNEL = normal(11, 3), normal(11, 1), normal(3, 1)
 QUIET = {"batch_size": 4, "verbose": 0}
 
 
-@pytest.fixture(params=["eager", "numpy", "c"])
+@pytest.fixture(params=["eager", "numpy", "c", pytest.param("cuda", marks=pytest.mark.cuda)])
 def mode(request, monkeypatch):
     """Options for `compile`. Falling back to eager is an error here."""
-    monkeypatch.setenv("RABBET_EXECUTOR", "c" if request.param == "c" else "numpy")
+    if request.param == "cuda":
+        request.getfixturevalue("gpu")
+    monkeypatch.setenv("RABBET_EXECUTOR", request.param.replace("eager", "numpy"))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*cannot be compiled")
         yield {"run_eagerly": request.param == "eager"}

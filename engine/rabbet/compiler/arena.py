@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Collection, Sequence
 
 from rabbet.compiler.placement import can_overwrite
-from rabbet_kernels.memory import ALIGNMENT, Buffer, Cursor
+from rabbet_kernels.memory import Buffer, Cursor, padded
 from rabbet_kernels.plan import Repeat, Step
 
 
@@ -67,10 +67,6 @@ class _Heap:
         self._gaps.insert(i, (start, end))
 
 
-def _padded(buffer: Buffer) -> int:
-    return -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
-
-
 def _donor(step: Step, new: Buffer, dying: Sequence[Buffer]) -> Buffer | None:
     """A buffer that `step` reads for the last time, and can write `new` over."""
     # Views are matched by their own buffer, so one that merely lives in another rules reuse out.
@@ -85,7 +81,7 @@ def _donor(step: Step, new: Buffer, dying: Sequence[Buffer]) -> Buffer | None:
 
 def lay_out(steps: Sequence[Step], arguments: Collection[Buffer]) -> Buffer:
     """Give every temporary buffer of `steps` a home in the returned arena."""
-    lifetimes = _Lifetimes(steps, set(arguments))
+    lifetimes = _Lifetimes(steps, arguments)
     born, dying = collections.defaultdict(list), collections.defaultdict(list)
     for buffer, time in lifetimes.first.items():
         born[time].append(buffer)
@@ -98,9 +94,9 @@ def lay_out(steps: Sequence[Step], arguments: Collection[Buffer]) -> Buffer:
                 dying[time].remove(donor)
                 offsets[buffer] = offsets[donor]
             else:
-                offsets[buffer] = heap.allocate(_padded(buffer))
+                offsets[buffer] = heap.allocate(padded(buffer.nbytes))
         for buffer in dying[time]:
-            heap.free(offsets[buffer], _padded(buffer))
+            heap.free(offsets[buffer], padded(buffer.nbytes))
 
     arena = Buffer(heap.size)
     for buffer, offset in offsets.items():

@@ -8,13 +8,12 @@ from rabbet_kernels.memory import View
 from rabbet_kernels.plan import Plan
 
 
-def compile_graph(graph: Graph, updates: int, device: Device) -> Plan:
-    """The first `updates` outputs overwrite as many inputs. The plan's arguments are the graph's
-    inputs, then its other outputs."""
-    inputs = [View.fresh(value.shape, value.dtype) for value in graph.inputs]
+def compile_graph(graph: Graph, variables: int, updates: int, device: Device) -> Plan:
+    """The graph's first inputs are `variables`, and its first `updates` outputs overwrite those."""
+    given = [View.fresh(value.shape, value.dtype) for value in graph.inputs]
     results = [View.fresh(value.shape, value.dtype) for value in graph.outputs[updates:]]
-    for view in inputs[:updates]:
+    for view in given[:updates]:
         view.buffer.is_state = True
-    steps = lower(graph, inputs, [*inputs[:updates], *results], device)
-    arguments = tuple(view.buffer for view in (*inputs, *results))
-    return Plan(steps, arguments, lay_out(steps, arguments))
+    steps = lower(graph, given, [*given[:updates], *results], device)
+    arena = lay_out(steps, {view.buffer for view in (*given, *results)})
+    return Plan(steps, given[:variables], given[variables:], results, arena)

@@ -29,11 +29,14 @@ def deliver(steps: list[Step], moves: Sequence[tuple[View, View]], device: Devic
     """
     first_write: dict[Buffer, int] = {}
     last_read: dict[Buffer, int] = {}
+    unguarded: set[Buffer] = set()
     barrier = -1
     for time, step in enumerate(steps):
         last_read.update((view.buffer, time) for view in step.reads)
         for view in step.writes:
             first_write.setdefault(view.buffer, time)
+        if not step.may_write_state:
+            unguarded.update(view.buffer for view in step.writes)
         if step.may_fail:
             barrier = time
 
@@ -43,7 +46,8 @@ def deliver(steps: list[Step], moves: Sequence[tuple[View, View]], device: Devic
         is_free = read < written or (
             read == written and can_overwrite(steps[read], target.buffer, source.buffer)
         )
-        if is_free and (written > barrier or not target.buffer.is_state):
+        is_safe = written > barrier and source.buffer not in unguarded
+        if is_free and (is_safe or not target.buffer.is_state):
             source.buffer.home = target.buffer, target.offset * ITEMSIZE[target.dtype]
         else:
             copies += device.specialize(Loop.copy(source, target))

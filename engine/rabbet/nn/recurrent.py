@@ -24,7 +24,8 @@ def _operands(op: str, gates: int, x: Any, kernel: Any, recurrent_kernel: Any) -
         raise shape_error(
             op,
             f"input {x.shape}, kernel {kernel.shape} and recurrent kernel {recurrent.shape} must "
-            f"be (batch, steps, features), (features, {gates} * units) and (units, {gates} * units).",
+            f"be (batch, steps, features), (features, {gates} * units) and "
+            f"(units, {gates} * units).",
         )
     return [x, kernel, recurrent]
 

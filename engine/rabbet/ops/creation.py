@@ -7,6 +7,7 @@ import numpy as np
 import rabbet
 from rabbet import dtypes
 from rabbet.dtypes import NARROWED, OF_PYTHON_TYPE
+from rabbet.exchange import from_dlpack, is_on_a_gpu
 from rabbet.primitive import Elementwise, Movement
 from rabbet.tensors import Spec, Tensor
 from rabbet_kernels import reference
@@ -94,6 +95,9 @@ def tensor(value: Any, dtype: Any = None) -> Tensor:
         x: Tensor = value.__rabbet_tensor__()
     elif type(value) is float and name == "float32" and abs(value) < 1e38:  # The commonest case.
         return Tensor.holding(np.array(value, np.float32))
+    elif is_on_a_gpu(value):
+        x = from_dlpack(value)
+        name = name or NARROWED.get(x.dtype)
     elif isinstance(value, list | tuple) and _holds_tensors(value):
         x = rabbet.stack([tensor(item, name) for item in value] if name else value)
     else:

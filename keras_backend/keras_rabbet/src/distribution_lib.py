@@ -1,19 +1,17 @@
-"""Devices, as `keras.device` and `keras.distribution` see them: one CPU, in one process."""
+"""Devices, as `keras.device` and `keras.distribution` see them."""
 
-import contextlib
 from typing import Any, NoReturn
 
-_CPU = "cpu:0"
+from rabbet import devices
 
-
-def device_scope(device_name: Any) -> contextlib.AbstractContextManager[None]:
-    if str(device_name).lower() not in ("cpu", _CPU):
-        raise ValueError(f"There is no device {device_name!r}. Rabbet runs on '{_CPU}'.")
-    return contextlib.nullcontext()
+device_scope = devices.device
 
 
 def list_devices(device_type: str | None = None) -> list[str]:
-    return [_CPU] if (device_type or "cpu").lower() == "cpu" else []
+    """Those of one type, by default the type that Rabbet runs on."""
+    names = devices.available()
+    kind = (device_type or names[0][:3]).lower()
+    return [name for name in names if name.startswith(f"{kind}:")]
 
 
 def get_device_count(device_type: str | None = None) -> int:

@@ -1,14 +1,15 @@
 """`fit`, `evaluate` and `predict`, and the steps that they run."""
 
+import contextlib
 import operator
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from keras.src import tree
 from keras.src.backend import config
-from keras.src.callbacks import CallbackList
+from keras.src.callbacks import Callback, CallbackList
 from keras.src.optimizers import Optimizer
 from keras.src.trainers.data_adapters import array_slicing
 from keras.src.trainers.data_adapters.data_adapter_utils import (
@@ -24,7 +25,7 @@ from keras.src.utils.traceback_utils import filter_traceback
 import rabbet
 from keras_rabbet.src.ops.core import gradients_of
 from keras_rabbet.src.step import Step
-from rabbet.ops.creation import host_array
+from rabbet.devices import running_ahead
 
 Logs = dict[str, Any]
 
@@ -43,11 +44,18 @@ def _concatenate(batches: list[Any]) -> Any:
     return tree.map_structure(join, *batches)
 
 
-def _as_arrays(data: Any) -> Any:
-    def convert(x: Any) -> Any:
-        return x if x is None or isinstance(x, rabbet.Tensor) else host_array(x)
+def _as_tensors(data: Any) -> Any:
+    return tree.map_structure(rabbet.tensor, data, none_is_leaf=False)
 
-    return tree.map_structure(convert, data)
+
+def _watches_batches(hooks: CallbackList, mode: str) -> bool:
+    """Whether any callback has a hook of its own on the batches of `mode`."""
+    names = [f"on_{kind}batch_{edge}" for kind in ("", f"{mode}_") for edge in ("begin", "end")]
+    return type(hooks) is not CallbackList or any(
+        getattr(getattr(callback, name, None), "__func__", None) is not getattr(Callback, name)
+        for callback in hooks.callbacks
+        for name in names
+    )
 
 
 def _first_batch(adapter: Any) -> Any:
@@ -123,7 +131,7 @@ class Trainer(BaseTrainer):
     def _build_for(self, batches: EpochIterator) -> None:
         if any(self._get_unbuilt_components()):
             batch = _first_batch(batches.data_adapter)
-            self._symbolic_build(data_batch=_as_arrays(batch))
+            self._symbolic_build(data_batch=_as_tensors(batch))
         batches.reset()
 
     def _callback_list(
@@ -134,24 +142,21 @@ class Trainer(BaseTrainer):
         options = {"epochs": 1, "steps": batches.num_batches, "verbose": verbose, **options}
         return CallbackList(callbacks, add_progbar=verbose != 0, model=self, **options)
 
-    def _run_steps(
-        self, function: Callable[[Any], Any], batches: EpochIterator, hooks: Any, mode: str
-    ) -> Iterator[Any]:
-        """One pass over `batches`, between the batch hooks of `mode`, until a callback stops it."""
-        begin, end = (getattr(hooks, f"on_{mode}_batch_{edge}") for edge in ("begin", "end"))
-        flag = {"train": "stop_training", "test": "stop_evaluating"}.get(mode, "stop_predicting")
-        for first, last, data in batches:
-            begin(first)
-            result = function(data)
-            end(last, {"outputs": result} if mode == "predict" else result)
-            yield result
-            if getattr(self, flag):
-                return
-
     def _run_epoch(self, function: Any, batches: EpochIterator, hooks: Any, mode: str) -> Logs:
+        """One pass of training or testing, until a callback stops it."""
         logs: Logs = {}
-        for logs in self._run_steps(function, batches, hooks, mode):  # noqa: B007
-            pass
+        flag = "stop_training" if mode == "train" else "stop_evaluating"
+        is_watched = _watches_batches(hooks, mode)
+        # Reading a batch's logs makes the host wait for a GPU, so that happens only if someone will.
+        with contextlib.nullcontext() if is_watched else running_ahead():
+            for first, last, data in batches:
+                if is_watched:
+                    getattr(hooks, f"on_{mode}_batch_begin")(first)
+                logs = function(data)
+                if is_watched:
+                    getattr(hooks, f"on_{mode}_batch_end")(last, logs)
+                if getattr(self, flag):
+                    break
         return pythonify_logs(self._get_metrics_result_or_logs(logs))
 
     @filter_traceback
@@ -285,14 +290,22 @@ class Trainer(BaseTrainer):
         self.make_predict_function()
 
         hooks.on_predict_begin()
-        outputs = list(self._run_steps(self.predict_function, batches, hooks, "predict"))
+        outputs = []
+        for first, last, data in batches:
+            hooks.on_predict_batch_begin(first)
+            outputs.append(
+                tree.map_structure(np.asarray, self.predict_function(data), none_is_leaf=False)
+            )
+            hooks.on_predict_batch_end(last, {"outputs": outputs[-1]})
+            if self.stop_predicting:
+                break
         hooks.on_predict_end()
         if not outputs:
             raise ValueError("predict() needs at least one sample, but `x` holds none.")
         return _concatenate(outputs)
 
     def _run_once(self, make_function: Callable[[], Any], data: Any, return_dict: bool) -> Any:
-        data = _as_arrays(data)
+        data = _as_tensors(data)
         self._symbolic_build(data_batch=data)
         function = make_function()
         self.reset_metrics()

@@ -14,8 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from rabbet_kernels.cpu.machine import Toolchain, digest, usable_cores
+from rabbet_kernels.cpu.machine import Toolchain, usable_cores
 from rabbet_kernels.errors import DeviceError
+from rabbet_kernels.naming import digest
 
 _SOURCES_PER_JOB = 4  # Fewer than this do not repay starting another compiler.
 
@@ -47,7 +48,7 @@ def _private_folder(name: str) -> Path | None:
 class KernelCache:
     def __init__(self, toolchain: Toolchain) -> None:
         self._toolchain = toolchain
-        self._folder = _private_folder(toolchain.fingerprint)
+        self.folder = _private_folder(toolchain.fingerprint)
         self._by_source: dict[Source, ctypes.CDLL] = {}
         self._by_name: dict[str, ctypes.CDLL] = {}
 
@@ -66,11 +67,11 @@ class KernelCache:
         return {source: self._by_source[source] for source in wanted}
 
     def _load_stored(self, source: Source) -> bool:
-        if self._folder is None:
+        if self.folder is None:
             return False
         with contextlib.suppress(OSError, ValueError):
-            key, name = (self._folder / source.key).read_text("ascii").split()
-            path = self._folder / f"{name}.so"
+            key, name = (self.folder / source.key).read_text("ascii").split()
+            path = self.folder / f"{name}.so"
             # Loading a truncated library would crash the process, so check its bytes first.
             if name not in self._by_name and digest(path.read_bytes()) == name:
                 self._by_name[name] = ctypes.CDLL(str(path))
@@ -101,7 +102,7 @@ class KernelCache:
                 self._write(source.key, f"{source.key} {name}".encode())
 
     def _write(self, name: str, content: bytes) -> None:
-        if self._folder is not None:
-            with tempfile.TemporaryDirectory(dir=self._folder) as staging:
+        if self.folder is not None:
+            with tempfile.TemporaryDirectory(dir=self.folder) as staging:
                 Path(staging, name).write_bytes(content)
-                Path(staging, name).replace(self._folder / name)
+                Path(staging, name).replace(self.folder / name)

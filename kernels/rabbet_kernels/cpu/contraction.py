@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from rabbet_kernels.cpu.launch import Launch, ceil_div, library_kernel
-from rabbet_kernels.cpu.loops import combine_partials
+from rabbet_kernels.cpu.launch import Launch, library_kernel
 from rabbet_kernels.dtypes import ITEMSIZE, Shape
+from rabbet_kernels.expansion import ceil_div, combine_partials
 from rabbet_kernels.memory import View, merge_axes, row_major_strides
 from rabbet_kernels.plan import Call, Loop, Step
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rabbet_kernels.cpu.contraction import Contractor
-from rabbet_kernels.cpu.launch import contiguous
+from rabbet_kernels.expansion import by_group, contiguous
 from rabbet_kernels.memory import View
 from rabbet_kernels.plan import Call, Loop, Step
 from rabbet_kernels.window import Span, Window
@@ -26,12 +26,6 @@ def _pad(x: View, pads: Sequence[tuple[int, int]], steps: list[Step]) -> View:
     return inside
 
 
-def _by_group(x: View, groups: int) -> View:
-    """(..., groups * n) as (groups, ..., n)."""
-    width = x.shape[-1] // groups
-    return x.restride((groups, *x.shape[:-1], width), (width * x.strides[-1], *x.strides))
-
-
 def _patches(x: View, window: Window, groups: int, steps: list[Step]) -> View:
     """Every window of `x`, as (groups, batch, *outputs, *taps, channels)."""
     x = _pad(x, [(span.low, span.high) for span in window], steps)
@@ -46,7 +40,7 @@ def _patches(x: View, window: Window, groups: int, steps: list[Step]) -> View:
         ),
         shift=-sum(span.low * stride for span, stride in spans),
     )
-    return _by_group(patches, groups)
+    return by_group(patches, groups)
 
 
 def conv(contractor: Contractor, call: Call) -> list[Step]:
@@ -54,7 +48,7 @@ def conv(contractor: Contractor, call: Call) -> list[Step]:
     window, groups = call.params["window"], call.params["groups"]
     steps: list[Step] = []
     a = _patches(x, window, groups, steps)
-    b, c = _by_group(kernel, groups), _by_group(y, groups)
+    b, c = by_group(kernel, groups), by_group(y, groups)
     return steps + contractor.contract(a, b, c, batch_rank=1, depth_rank=len(window) + 1)
 
 
@@ -64,7 +58,7 @@ def conv_kernel_grad(contractor: Contractor, call: Call) -> list[Step]:
     steps: list[Step] = []
     patches, first_tap = _patches(x, window, groups, steps), len(window) + 2
     a = patches.transpose((0, *range(first_tap, len(patches.shape)), *range(1, first_tap)))
-    b, c = _by_group(grad, groups), _by_group(dk, groups)
+    b, c = by_group(grad, groups), by_group(dk, groups)
     return steps + contractor.contract(a, b, c, batch_rank=1, depth_rank=len(window) + 1)
 
 
@@ -113,7 +107,7 @@ def conv_input_grad(contractor: Contractor, call: Call) -> list[Step]:
         taps = kernel.slice([*(p.taps for p in phases), *map(range, kernel.shape[-2:])])
         inputs = dx.slice([range(dx.shape[0]), *(p.inputs for p in phases), range(dx.shape[-1])])
         # Every block of rows packs b, so transposing it once beforehand pays.
-        (b,) = contiguous([_by_group(taps, groups).transpose(swapped)], steps)
-        c = _by_group(inputs, groups)
+        (b,) = contiguous([by_group(taps, groups).transpose(swapped)], steps)
+        c = by_group(inputs, groups)
         steps += contractor.contract(a, b, c, batch_rank=1, depth_rank=len(window) + 1)
     return steps

@@ -1,22 +1,15 @@
 """Launches of indexing.c and random.c."""
 
-import math
-
 from rabbet_kernels.cpu.launch import (
     TASK_ELEMENTS,
     Launch,
-    ceil_div,
-    contiguous,
     divide_work,
     library_kernel,
 )
 from rabbet_kernels.dtypes import ITEMSIZE
+from rabbet_kernels.expansion import around, ceil_div, contiguous
 from rabbet_kernels.memory import View
 from rabbet_kernels.plan import Call, Loop, Step
-
-
-def _around(view: View, axis: int) -> tuple[int, int, int]:
-    return math.prod(view.shape[:axis]), view.shape[axis], math.prod(view.shape[axis + 1 :])
 
 
 def check_index(call: Call) -> list[Step]:
@@ -31,7 +24,7 @@ def check_index(call: Call) -> list[Step]:
 def gather(call: Call) -> list[Step]:
     steps: list[Step] = []
     table, positions = contiguous(call.reads, steps)
-    outer, size, inner = _around(table, call.params["axis"])
+    outer, size, inner = around(table, call.params["axis"])
     chunk, tasks = divide_work(outer * positions.size, inner)
     # Only bits move, so any type of the same size will do, and float32's is compiled anyway.
     moved = {1: "uint8", 2: "uint16", 4: "float32", 8: "int64"}[ITEMSIZE[table.dtype]]
@@ -44,7 +37,7 @@ def scatter(call: Call) -> list[Step]:
     (out,) = call.writes
     steps: list[Step] = [Loop.copy(call.reads[0], out)]
     positions, updates = contiguous(call.reads[1:], steps)
-    outer, size, inner = _around(out, call.params["axis"])
+    outer, size, inner = around(out, call.params["axis"])
     chunk, tasks = divide_work(outer, positions.size * inner)
     name = "scatter_add" if call.params["add"] else "scatter_set"
     kernel = library_kernel("indexing.c", name, out.dtype)
@@ -55,7 +48,7 @@ def scatter(call: Call) -> list[Step]:
 def cumsum(call: Call) -> list[Step]:
     steps: list[Step] = []
     (x,) = contiguous(call.reads, steps)
-    outer, size, inner = _around(x, call.params["axis"])
+    outer, size, inner = around(x, call.params["axis"])
     chunk, tasks = divide_work(outer, size * inner)
     kernel = library_kernel("indexing.c", "cumsum", x.dtype)
     return [*steps, Launch((x,), call.writes, kernel, [outer, size, inner, 0, chunk], tasks)]
@@ -64,7 +57,7 @@ def cumsum(call: Call) -> list[Step]:
 def argsort(call: Call) -> list[Step]:
     steps: list[Step] = []
     (x,) = contiguous(call.reads, steps)
-    outer, size, _ = _around(x, len(x.shape) - 1)
+    outer, size, _ = around(x, len(x.shape) - 1)
     chunk, tasks = divide_work(outer, size * size.bit_length())
     writes = (*call.writes, View.fresh((tasks, size), "int32"))
     kernel = library_kernel("indexing.c", "argsort", x.dtype)

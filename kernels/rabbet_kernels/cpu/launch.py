@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rabbet_kernels.cpu.cache import Source
-from rabbet_kernels.memory import View
-from rabbet_kernels.plan import Call, Loop, Step
+from rabbet_kernels.expansion import ceil_div
+from rabbet_kernels.plan import Call, Step
 
 # Roughly the elements that a task must handle to be worth handing to another thread.
 TASK_ELEMENTS = 1 << 14
@@ -52,18 +52,7 @@ def library_kernel(file: str, name: str, dtype: str, *flags: str, **macros: int)
     return Kernel(Source(text, ("-ffp-contract=fast", *flags)), name)
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def divide_work(items: int, elements_per_item: int) -> tuple[int, int]:
     """The items per task and the number of tasks. Both follow from the shape alone."""
     chunk = max(ceil_div(TASK_ELEMENTS, elements_per_item), ceil_div(items, MAX_TASKS))
     return chunk, ceil_div(items, chunk)
-
-
-def contiguous(views: Sequence[View], steps: list[Step]) -> tuple[View, ...]:
-    """`views`, with copies in place of the strided ones. The copying is added to `steps`."""
-    dense = tuple(v if v.is_contiguous else View.fresh(v.shape, v.dtype) for v in views)
-    steps += [Loop.copy(view, copy) for view, copy in zip(views, dense) if copy is not view]
-    return dense

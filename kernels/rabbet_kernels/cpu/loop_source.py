@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from rabbet_kernels.cpu.cache import Source
 from rabbet_kernels.cpu.launch import Kernel
-from rabbet_kernels.cpu.machine import digest
-from rabbet_kernels.dtypes import reduction_identity
-from rabbet_kernels.expressions import render_body, render_literal, render_op
+from rabbet_kernels.expressions import indent, render_body, render_combine, render_identity
+from rabbet_kernels.naming import digest
 from rabbet_kernels.plan import Instruction, Result
 
 
@@ -43,32 +42,27 @@ class Operand(NamedTuple):
         return self.access in (Access.CONTIGUOUS, Access.STRIDED)
 
 
-def _combine(reducer: str, dtype: str, total: str, value: str) -> str:
-    combined = render_op(reducer, dtype, (total, "item"))
-    return f"{{ const {dtype}_v item = {value}; {total} = {combined}; }}"
-
-
 def _write(out: Operand, result: Result, count: str) -> list[str]:
     value, total = f"v{result.register}", f"total{out.position}"
     if result.reducer is None:
         return [out.store(value, count)]
     if out.moves_along_row:
-        combine = _combine(result.reducer, out.dtype, total, value)
+        combine = render_combine(result.reducer, out.dtype, total, value)
         return [f"{out.dtype}_v {total} = {out.load(count)};", combine, out.store(total, count)]
     if count != "LANES":
-        identity = render_literal(reduction_identity(result.reducer, out.dtype), out.dtype)
+        identity = render_identity(result.reducer, out.dtype)
         value = f"select({out.dtype}, lanes_below({count}), {value}, {identity})"
-    return [_combine(result.reducer, out.dtype, total, value)]
+    return [render_combine(result.reducer, out.dtype, total, value)]
 
 
 def _row_total(out: Operand, reducer: str) -> tuple[str, list[str]]:
     """The statement that opens a reduction along a row, and those that add it to memory."""
     i, dtype, total = out.position, out.dtype, f"total{out.position}"
-    identity = render_literal(reduction_identity(reducer, dtype), dtype)
+    identity = render_identity(reducer, dtype)
     return f"{dtype}_v {total} = {identity};", [
         "UNROLL for (int half = LANES / 2; half; half /= 2)",
-        _combine(reducer, dtype, total, f"LANEWISE({dtype}_v, {total}[l ^ half])"),
-        _combine(reducer, dtype, total, f"splat_{dtype}(p{i})"),
+        render_combine(reducer, dtype, total, f"LANEWISE({dtype}_v, {total}[l ^ half])"),
+        render_combine(reducer, dtype, total, f"splat_{dtype}(p{i})"),
         f"store_first_{dtype}(p{i}, {total});",
     ]
 
@@ -76,11 +70,7 @@ def _row_total(out: Operand, reducer: str) -> tuple[str, list[str]]:
 def _whole_or_partial(whole: list[str], partial: list[str]) -> list[str]:
     """Only loads and stores exist twice. Twice the arithmetic would double the compile time."""
     condition = "if (__builtin_expect(c + LANES <= columns, 1)) {"
-    return [condition, *_indent(whole), "} else {", *_indent(partial), "}"]
-
-
-def _indent(lines: list[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
+    return [condition, *indent(whole), "} else {", *indent(partial), "}"]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -112,7 +102,7 @@ def loop_kernel(
         *splats(Access.PER_ROW),
         *(opening for opening, _ in totals),
         "for (i64 c = 0; c < columns; c += LANES) {",
-        *_indent(per_vector),
+        *indent(per_vector),
         "}",
         *(line for _, closing in totals for line in closing),
         *(f"p{i} += row[{i}];" for i, _, access in operands if access is not Access.FIXED),
@@ -121,10 +111,10 @@ def loop_kernel(
         *(f"{dtype}_s *p{i} = ({dtype}_s *)base[{i}];" for i, dtype, _ in operands),
         *splats(Access.FIXED),
         "for (i64 r = 0; r < rows; r++) {",
-        *_indent(per_row),
+        *indent(per_row),
         "}",
     ]
-    tile = "\n".join(_indent(per_tile))
+    tile = "\n".join(indent(per_tile))
     name = f"loop_{digest(tile.encode())}"
     text = (
         f'#include "loop.h"\nTILE({name}_tile) {{\n{tile}\n}}\n'

@@ -5,28 +5,18 @@ The division follows from the shape alone, so sums do not depend on the number o
 
 import math
 
-from rabbet_kernels.cpu.launch import TASK_ELEMENTS, Launch, ceil_div, divide_work
+from rabbet_kernels.cpu.launch import TASK_ELEMENTS, Launch, divide_work
 from rabbet_kernels.cpu.loop_source import Access, Operand, loop_kernel
 from rabbet_kernels.dtypes import ITEMSIZE, Shape, reduction_identity
-from rabbet_kernels.expressions import with_renderable_dtypes
+from rabbet_kernels.expansion import ceil_div, combine_partials, without_broadcast
 from rabbet_kernels.memory import View, merge_axes
-from rabbet_kernels.plan import Loop, Result, Step
+from rabbet_kernels.plan import Loop, Step
 
 _SHORT_ROW = 4
 _ENOUGH_TASKS = 8
 _ROW_GRANULE = 64  # Tasks that share a row meet on a vector and cache-line boundary.
 _MIN_PARTIAL_ITEMS = 128
 _LONG_SUM = 1 << 14  # Longer sums are split, or their rounding errors would pile up.
-
-
-def combine_partials(partials: View, target: View, reducer: str = "add") -> Loop:
-    """Reduce `partials` over its first axis into `target`."""
-    spread = target.broadcast_to(partials.shape)
-    return Loop((partials,), (spread,), partials.shape, (), (Result(0, reducer),))
-
-
-def _without_broadcast(view: View) -> View:
-    return view.restride((n if s else 1 for n, s in zip(view.shape, view.strides)), view.strides)
 
 
 def _ordered_axes(loop: Loop) -> list[Shape]:
@@ -67,12 +57,11 @@ def _access(row_stride: int, column_stride: int) -> Access:
 
 def expand_loop(loop: Loop) -> list[Step]:
     """The launch of `loop`, between the loops that start and finish its reductions."""
-    loop = with_renderable_dtypes(loop)
     views = [*loop.reads, *loop.writes]
     reducers = {len(loop.reads) + i: r.reducer for i, r in enumerate(loop.results) if r.reducer}
     if 0 in loop.shape:
         # Nothing to store, but a reduction over an empty axis still has its identity.
-        empty = [(_without_broadcast(views[i]), reducer) for i, reducer in reducers.items()]
+        empty = [(without_broadcast(views[i]), reducer) for i, reducer in reducers.items()]
         return [Loop.fill(v, reduction_identity(r, v.dtype)) for v, r in empty if v.size]
 
     axes = _ordered_axes(loop)
@@ -89,7 +78,7 @@ def expand_loop(loop: Loop) -> list[Step]:
     before: list[Step] = []
     after: list[Step] = []
     for i, reducer in reducers.items():
-        totals = _without_broadcast(views[i])
+        totals = without_broadcast(views[i])
         if split_axis in reduced and tasks > 1:
             partials = View.fresh((tasks, *totals.shape), totals.dtype)
             after.append(combine_partials(partials, totals, reducer))

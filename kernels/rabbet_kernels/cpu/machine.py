@@ -1,7 +1,6 @@
 """What this machine offers: a C compiler, a vector width and some cores."""
 
 import contextlib
-import hashlib
 import math
 import os
 import platform
@@ -11,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rabbet_kernels.errors import DeviceError
+from rabbet_kernels.naming import digest
 
 SOURCES = Path(__file__).parent / "c"
 _FLAGS = (
@@ -59,10 +59,6 @@ class Toolchain:
             reason = done.stderr.strip()[:2000] or f"exit status {done.returncode}"
             raise DeviceError(f"The C compiler `{command[0]}` failed ({reason}). {_ADVICE}")
         return done.stdout
-
-
-def digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:32]
 
 
 def usable_cores() -> int:

@@ -2,51 +2,49 @@
 
 import ctypes
 import enum
-import weakref
+import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from rabbet_kernels import reference
 from rabbet_kernels.cpu.launch import Kernel, Launch
-from rabbet_kernels.device import Program
-from rabbet_kernels.dtypes import ITEMSIZE, NUMPY, Array
+from rabbet_kernels.device import Arena, Program, Storage, on_host
+from rabbet_kernels.dtypes import ITEMSIZE, NAMES, NUMPY, Array, Shape
 from rabbet_kernels.memory import ALIGNMENT, Buffer, View
 from rabbet_kernels.plan import Branch, Call, Plan, Repeat, Step
 
 # In the order of runtime.c's enum.
 Opcode = enum.IntEnum("Opcode", "END LAUNCH HOST SET JUMP JUMP_IF SWITCH", start=0)
 _OUT_OF_MEMORY = -2
+_WORTH_ALIGNING = 1 << 12
 _ZERO_SLOT, _ARENA_SLOT, _FIRST_ARGUMENT_SLOT = range(3)
 
 
-def aligned_bytes(count: int) -> Array:
-    memory = np.empty(count + ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
-    return memory[start : start + count]
+def allocate(nbytes: int) -> tuple[Array, int]:
+    """Aligned bytes, and their address."""
+    memory = np.empty(nbytes + ALIGNMENT, np.uint8)
+    address = memory.ctypes.data
+    start = -address % ALIGNMENT
+    return memory[start : start + nbytes], address + start
 
 
-class Arena:
-    """The temporary memory that all programs share, as large as the largest of them needs."""
+def empty(shape: Shape, dtype: str) -> Array:
+    nbytes = math.prod(shape) * ITEMSIZE[dtype]
+    if nbytes < _WORTH_ALIGNING:
+        return np.empty(shape, NUMPY[dtype])
+    return allocate(nbytes)[0].view(NUMPY[dtype]).reshape(shape)
 
-    def __init__(self) -> None:
-        self._memory: Array | None = None
-        self._address = 0
 
-    def reserve(self, nbytes: int) -> tuple[Array, int]:
-        """The memory, which the caller holds on to while it runs, and its address."""
-        memory = self._memory
-        if memory is None or len(memory) < nbytes:
-            self._memory = memory = None  # Free the old block first.
-            self._memory = memory = aligned_bytes(nbytes)
-            self._address = memory.ctypes.data
-        return memory, self._address
-
-    def release(self, nbytes: int) -> None:
-        """Let go of the memory if it was sized for a program that is now gone."""
-        memory = self._memory
-        if memory is not None and len(memory) == nbytes:
-            self._memory = None
+def place(value: Storage, copy: bool = False) -> Array:
+    array = on_host(value)
+    flags = array.flags
+    if flags.c_contiguous and flags.aligned and not copy:
+        return array
+    placed = empty(array.shape, NAMES[array.dtype])
+    placed[...] = array
+    return placed
 
 
 class _Encoder:
@@ -63,8 +61,7 @@ class _Encoder:
         self.table.append(Opcode.END)
 
     def address(self, view: View) -> tuple[int, int]:
-        buffer, offset = view.buffer.resolve()
-        offset += view.offset * ITEMSIZE[view.dtype]
+        buffer, offset = view.locate()
         if buffer.constant is None:
             # An empty buffer has no place, and is never read.
             return self.slots.get(buffer, _ARENA_SLOT), offset
@@ -133,7 +130,7 @@ class CpuProgram(Program):
         plan: Plan,
         functions: Mapping[Kernel, int],
         run_plan: Callable[[int, int, int], int],
-        arena: Arena,
+        arena: Arena[tuple[Array, int]],
     ) -> None:
         encoder = _Encoder(plan, functions)
         self._table = np.array(encoder.table, np.int64)
@@ -146,33 +143,39 @@ class CpuProgram(Program):
         self._constants = list(encoder.constants)  # The table holds their addresses.
         self._run_plan = run_plan
         self._arena, self._arena_bytes = arena, plan.arena.nbytes
-        weakref.finalize(self, arena.release, plan.arena.nbytes)
+        arena.release_with(self, plan.arena.nbytes)
+        self._first_input = _FIRST_ARGUMENT_SLOT + len(plan.state)
+        self._results = [(view.shape, view.dtype) for view in plan.results]
 
-    def bind(self, first: int, arrays: Sequence[Array]) -> None:
-        start = _FIRST_ARGUMENT_SLOT + first
-        self._slots[start : start + len(arrays)] = [array.ctypes.data for array in arrays]
+    def _point_at(self, first: int, arrays: Sequence[Any]) -> None:
+        self._slots[first : first + len(arrays)] = [array.ctypes.data for array in arrays]
 
-    def run(self) -> None:
+    def bind(self, state: Sequence[Storage]) -> None:
+        self._point_at(_FIRST_ARGUMENT_SLOT, state)
+
+    def run(self, inputs: Sequence[Storage], wait: bool = True) -> list[Array]:
+        arguments = [*map(place, inputs), *[empty(*result) for result in self._results]]
+        self._point_at(self._first_input, arguments)
         _memory, self._slots[_ARENA_SLOT] = self._arena.reserve(self._arena_bytes)
         position = 0
         while (position := self._run_plan(*self._addresses, position)) >= 0:
             call, addresses, position = self._host_calls[position]
-            views = (*call.reads, *call.writes)
-            arrays = [self._as_array(view, *address) for view, address in zip(views, addresses)]
-            inputs, outputs = arrays[: len(call.reads)], arrays[len(call.reads) :]
-            results = reference.run(call.op, inputs, call.params, [v.dtype for v in call.writes])
-            for output, result in zip(outputs, results):
-                output[...] = result
+            self._run_on_numpy(call, addresses)
         if position == _OUT_OF_MEMORY:
             raise MemoryError("There is not enough memory to start the C executor.")
+        return arguments[len(inputs) :]
+
+    def _run_on_numpy(self, call: Call, addresses: Sequence[tuple[int, int]]) -> None:
+        views = (*call.reads, *call.writes)
+        arrays = [self._as_array(view, *address) for view, address in zip(views, addresses)]
+        inputs, outputs = arrays[: len(call.reads)], arrays[len(call.reads) :]
+        results = reference.run(call.op, inputs, call.params, [v.dtype for v in call.writes])
+        for output, result in zip(outputs, results):
+            output[...] = result
 
     def _as_array(self, view: View, slot: int, offset: int) -> Array:
-        dtype = NUMPY[view.dtype]
         if view.size == 0:
-            return np.empty(view.shape, dtype)
-        strides = [stride * dtype.itemsize for stride in view.strides]
-        reaches = [(size - 1) * stride for size, stride in zip(view.shape, strides)]
-        before = -sum(reach for reach in reaches if reach < 0)
-        nbytes = sum(map(abs, reaches)) + dtype.itemsize
-        memory = (ctypes.c_char * nbytes).from_address(self._slots[slot] + offset - before)
-        return np.ndarray(view.shape, dtype, memoryview(memory), before, strides)
+            return empty(view.shape, view.dtype)
+        before, nbytes = view.reach
+        address = self._slots[slot] + offset - before
+        return view.as_array((ctypes.c_char * nbytes).from_address(address))

@@ -2,30 +2,23 @@
 
 import math
 
-from rabbet_kernels.cpu.launch import Launch, contiguous, divide_work, library_kernel
-from rabbet_kernels.cpu.loops import combine_partials
+from rabbet_kernels.cpu.launch import Launch, divide_work, library_kernel
+from rabbet_kernels.expansion import combine_partials, contiguous
 from rabbet_kernels.memory import View
 from rabbet_kernels.plan import Call, Step
-from rabbet_kernels.window import Span
+from rabbet_kernels.window import in_three_dimensions
 
 DTYPES = ("float32", "float64")
 POOLS = ("average_pool", "average_pool_grad", "max_pool", "max_pool_grad")
 
-_UNIT_SPAN = Span(input=1, output=1, size=1, stride=1, dilation=1, low=0, high=0)
 _WRITES_INPUT_SHAPE = ("average_pool_grad", "max_pool_grad", "conv_input_grad")
 _MAX_PARTIAL_SUMS = 32
-
-
-def is_depthwise(call: Call) -> bool:
-    """Whether a convolution, or a gradient of one, has one channel in and out per group."""
-    groups: int = call.params["groups"]
-    return groups > 1 and all(view.shape[-1] == groups for view in (*call.reads, *call.writes))
 
 
 def expand_window(call: Call) -> list[Step]:
     steps: list[Step] = []
     reads, (out,) = contiguous(call.reads, steps), call.writes
-    spans = (_UNIT_SPAN, _UNIT_SPAN, *call.params["window"])[-3:]
+    spans = in_three_dimensions(call.params["window"])
     depth, height, width = spans
     batch, channels = reads[0].shape[0], out.shape[-1]
     image_rows, row_length = depth.output * height.output, width.output * channels

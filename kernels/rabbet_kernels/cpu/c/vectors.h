@@ -32,6 +32,7 @@ DECLARE(bool, unsigned char, int, int) /* In registers, true is all ones. */
 DECLARE(float16, unsigned short, float, int)
 DECLARE(bfloat16, unsigned short, float, int)
 
+#define INFINITE __builtin_inf()
 #define convert(T, x) __builtin_convertvector(x, T##_v)
 #define test(comparison) __builtin_convertvector(comparison, bool_v)
 #define constant(T, x) ((T##_lane)(x) - (T##_v){0}) /* Adding 0 would lose the sign of -0.0. */

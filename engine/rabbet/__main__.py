@@ -1,0 +1,53 @@
+"""`python -m rabbet info` and `python -m rabbet check`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+
+import rabbet
+from rabbet import devices, selfcheck
+from rabbet_kernels.errors import DeviceError
+
+
+def info() -> str:
+    """Print what compiled functions run on, and return that executor's name."""
+    rabbet.jit(rabbet.negative)(np.float32(1))  # Finds out whether the first choice works.
+    target = devices.choose()
+    facts = {"device": "CPU", "compiler": "none", "cache": "none"}
+    if target.executor != "numpy":
+        facts = devices.open_device(target).describe()
+    for name, value in {"executor": target.executor, **facts}.items():
+        print(f"{name + ':':10}{value}")
+    return target.executor
+
+
+def check() -> int:
+    os.environ["RABBET_TF32"] = "0"  # It keeps too few digits to compare.
+    failed = []
+    for name, error, is_close in selfcheck.run(info()):
+        print(f"{'ok' if is_close else 'MISMATCH':10}{error:7.0e}  {name}", flush=True)
+        failed += [] if is_close else [name]
+    print(f"Mismatches in: {'; '.join(failed)}." if failed else "Every primitive matches NumPy.")
+    return int(bool(failed))
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m rabbet")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="print the executor, device, compiler and cache")
+    commands.add_parser("check", help="compare every primitive on that executor with NumPy")
+    try:
+        if parser.parse_args(arguments).command == "check":
+            return check()
+        info()
+    except DeviceError as error:
+        print(error, file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

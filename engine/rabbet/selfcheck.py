@@ -1,0 +1,170 @@
+"""Compares every primitive on this machine's executor with the NumPy reference."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+
+import rabbet as rb
+from rabbet import nn, random
+from rabbet.ops import creation, elementwise, linalg
+from rabbet.tensors import Tensor
+from rabbet_kernels.dtypes import FLOATS, Shape
+
+_TOLERANCES = {"float64": 1e-10, "float16": 1e-2, "bfloat16": 5e-2}
+_DEFAULT_TOLERANCE = 1e-4
+
+
+class Probe(NamedTuple):
+    function: Callable[..., Any]
+    shapes: Sequence[Shape]
+    dtype: str = "float32"
+    derivatives: int = 1
+
+
+def _functions(x: Tensor) -> list[Tensor]:
+    unit, positive = rb.tanh(x) * 0.9, abs(x) + 0.5
+    return [
+        *(f(x) for f in (rb.exp, rb.expm1, rb.sin, rb.cos, rb.sinh, rb.cosh, rb.arctan, rb.erf)),
+        *(f(x) for f in (rb.floor, rb.ceil, rb.round, nn.sigmoid, nn.relu)),
+        *(f(unit) for f in (rb.tan, rb.arcsin, rb.arccos)),
+        *(f(positive) for f in (rb.log, rb.log1p, rb.sqrt)),
+    ]
+
+
+def _arithmetic(x: Tensor, y: Tensor) -> list[Tensor]:
+    y = abs(y) + 1
+    return [
+        x * y - x / y,
+        y**x,
+        x % y,
+        rb.maximum(x, y - 1),
+        rb.minimum(x, y - 1),
+        elementwise.arctan2(x, y),
+    ]
+
+
+def _integers(x: Tensor, y: Tensor) -> list[Tensor]:
+    return [x // y, x % y, x ^ y, x << y, x >> y, x | y, x <= y, y ** abs(y), x @ x.T, x.sum(0)]
+
+
+def _shapes(x: Tensor) -> list[Tensor]:
+    joined = rb.concatenate(rb.split(x, [3, 4], 1)[::-1], 1)
+    return [joined, rb.pad(x[::-2, 1:].T, [(0, 1), (2, 0), (1, 1)]), rb.repeat(x, 2, 0)]
+
+
+def _reductions(x: Tensor) -> list[Tensor]:
+    reduced = [f(x, axis) for f in (rb.sum, rb.max, rb.min) for axis in (None, 0, 2, (0, 2))]
+    return [*reduced, rb.prod(x[:3], 0), rb.cumsum(x, 1), rb.argmax(x, 0)]
+
+
+def _indices(x: Tensor) -> list[Tensor]:
+    ids = rb.argsort(x[:, 0]) // 3
+    return [nn.embedding(x, ids), rb.update(x, [ids], x), rb.sort(x, 0), x[ids, -1]]
+
+
+def _windows(x: Tensor, kernel: Tensor) -> list[Tensor]:
+    depthwise = rb.swapaxes(kernel, -1, -2)[..., :1]
+    return [
+        nn.conv(x, kernel, strides=(2, 1), dilation=(1, 2), padding="same"),
+        nn.conv(x[..., :3], kernel[:1, :1]),
+        nn.depthwise_conv(x, depthwise, strides=2, padding="same"),
+        nn.conv_transpose(x, kernel, strides=2),
+    ]
+
+
+def _pools(x: Tensor) -> list[Tensor]:
+    return [pool(x, 3, strides=2, padding="same") for pool in (nn.max_pool, nn.average_pool)]
+
+
+def _layers(x: Tensor, kernel: Tensor, recurrent: Tensor) -> list[Tensor]:
+    heads = nn.layer_norm(x).reshape(*x.shape[:2], 2, -1)
+    return [
+        nn.attention(heads, heads, heads, causal=True),
+        nn.sparse_cross_entropy(x, x.argmin(-1)),
+        nn.lstm(x, kernel, recurrent)[0],
+        nn.gru(x, kernel[:, :15], recurrent[:, :15], mask=x[..., 0] > 0)[0],
+    ]
+
+
+def _control_flow(x: Tensor) -> Tensor:
+    def turn(x: Tensor) -> Tensor:
+        return rb.cond(x.sum() > 0, lambda: x - 1, lambda: 2 - x * x)
+
+    return rb.while_loop(lambda x: x.max() < 9, turn, x, maximum_iterations=3)
+
+
+def _rarities(x: Tensor) -> list[Tensor]:
+    key, z = creation.bitcast(x[0, :2], dtype="uint32"), x * (1 + 2j)
+    return [
+        random.bits(key, 1001),
+        elementwise.imag(elementwise.conjugate(z)),
+        abs(linalg.qr(x)[1]),
+    ]
+
+
+_IMAGES = [(3, 11, 9, 6), (3, 2, 3, 6)]
+PROBES = {
+    "functions": Probe(_functions, [(7, 131)]),
+    "arithmetic": Probe(_arithmetic, [(7, 131), (131,)]),
+    "integers": Probe(_integers, [(7, 131), (131,)], "int32", derivatives=0),
+    "shapes": Probe(_shapes, [(5, 7, 19)]),
+    "reductions": Probe(_reductions, [(301, 3, 37)]),
+    "indices and sorting": Probe(_indices, [(301, 5)]),
+    "pooling": Probe(_pools, _IMAGES[:1], derivatives=2),
+    **{
+        f"{name}, {dtype}": Probe(function, shapes, dtype)
+        for dtype in ("float32", *_TOLERANCES)
+        for name, function, shapes in (
+            ("matrix products", lambda a, b: [a @ b, a[0] @ b[0]], [(3, 37, 53), (3, 53, 19)]),
+            ("convolution", _windows, _IMAGES),
+        )
+    },
+    "attention, norms, losses and RNNs": Probe(_layers, [(3, 7, 6), (6, 20), (5, 20)]),
+    "control flow": Probe(_control_flow, [(41,)]),
+    "random bits, complex numbers and QR": Probe(_rarities, [(7, 5)], derivatives=0),
+}
+
+
+def _with_gradients(function: Callable[..., Any], *args: Tensor) -> Any:
+    def objective(*args: Tensor) -> tuple[Tensor, Any]:
+        outputs = function(*args)
+        floats = [y for y in optree.tree_leaves(outputs) if y.dtype in FLOATS]
+        return rb.stack([(y * y).mean() for y in floats]).sum(), outputs
+
+    return rb.grad(objective, range(len(args)), has_aux=True)(*args)
+
+
+def prepare(probe: Probe) -> tuple[Callable[..., Any], list[Tensor]]:
+    """The function to run, with its derivatives, and its inputs."""
+    function, generator = probe.function, np.random.default_rng(0)
+    for _ in range(probe.derivatives):
+        function = functools.partial(_with_gradients, function)
+    scale = 1 if probe.dtype in FLOATS else 9
+    return function, [
+        rb.tensor(scale * generator.normal(size=s), probe.dtype) for s in probe.shapes
+    ]
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    """The largest difference, as a share of the largest value. Integers must be equal."""
+    a, b = (x.numpy().astype(np.float64) for x in (actual, expected))
+    if expected.dtype not in FLOATS:
+        return 0 if np.array_equal(a, b) else np.inf
+    return float(np.nan_to_num(np.abs(a - b).max() / np.abs(b).max(initial=1e-6), nan=np.inf))
+
+
+def run(executor: str) -> Iterator[tuple[str, float, bool]]:
+    """For each probe: its name, its largest error, and whether that is small enough."""
+    for name, probe in PROBES.items():
+        function, inputs = prepare(probe)
+        expected = optree.tree_leaves(rb.jit(function, executor="numpy")(*inputs))
+        compiled = rb.jit(function, executor=executor)
+        # On a GPU the first call runs directly, and the second from a captured graph.
+        results = [optree.tree_leaves(compiled(*inputs)) for _ in range(2)]
+        error = max(
+            _error(a, b) for actual in results for a, b in zip(actual, expected, strict=True)
+        )
+        yield name, error, error <= _TOLERANCES.get(probe.dtype, _DEFAULT_TOLERANCE)

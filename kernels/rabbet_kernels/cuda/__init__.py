@@ -1,0 +1,1 @@
+"""The CUDA executor: plans become graphs of generated kernels and cuBLAS products."""

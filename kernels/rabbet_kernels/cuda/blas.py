@@ -1,0 +1,93 @@
+"""cuBLAS through ctypes, because CuPy refuses its own cuBLAS calls during a graph's capture."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from ctypes import c_int, c_longlong, c_size_t, c_void_p
+from typing import Any
+
+from rabbet_kernels.cuda.products import Gemm
+
+_OPERAND = (c_void_p, c_int, c_int, c_longlong)  # address, type, leading size, batch stride
+PROTOTYPES = {
+    "cublasCreate_v2": (c_void_p,),
+    "cublasSetStream_v2": (c_void_p, c_void_p),
+    "cublasSetWorkspace_v2": (c_void_p, c_void_p, c_size_t),
+    "cublasSetMathMode": (c_void_p, c_int),
+    "cublasGemmStridedBatchedEx": (
+        *(c_void_p, *[c_int] * 5),
+        *(c_void_p, *_OPERAND, *_OPERAND, c_void_p, *_OPERAND),
+        *[c_int] * 3,
+    ),
+}
+# As NVIDIA's headers name them.
+CONSTANTS = {
+    "CUDA_R_32F": 0,
+    "CUDA_R_64F": 1,
+    "CUDA_R_16F": 2,
+    "CUDA_R_16BF": 14,
+    "CUBLAS_COMPUTE_32F": 68,
+    "CUBLAS_COMPUTE_64F": 70,
+    "CUBLAS_COMPUTE_32F_FAST_TF32": 77,
+    "CUBLAS_GEMM_DEFAULT": -1,
+    "CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION": 16,
+    "CUBLAS_STATUS_ALLOC_FAILED": 3,
+}
+_TYPES = {"float32": "32F", "float64": "64F", "float16": "16F", "bfloat16": "16BF"}
+
+
+def load_library() -> Any:
+    from cuda.pathfinder import load_nvidia_dynamic_lib  # Comes with CuPy.
+
+    return ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path or "libcublas.so")
+
+
+class Blas:
+    """A handle of Rabbet's own, on one stream. The caller makes its device current."""
+
+    def __init__(self, stream: int, workspace: int, workspace_bytes: int, use_tf32: bool) -> None:
+        library = load_library()
+        self._functions = {name: getattr(library, name) for name in PROTOTYPES}
+        for name, function in self._functions.items():
+            function.argtypes, function.restype = PROTOTYPES[name], c_int
+        self.use_tf32 = use_tf32
+        self._handle = c_void_p()
+        self._call("cublasCreate_v2", ctypes.addressof(self._handle))
+        # In this order: setting the stream discards the workspace.
+        self._call("cublasSetStream_v2", self._handle, stream)
+        self._call("cublasSetWorkspace_v2", self._handle, workspace, workspace_bytes)
+        mode = CONSTANTS["CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION"]
+        self._call("cublasSetMathMode", self._handle, mode)
+
+    def _call(self, name: str, *args: Any) -> None:
+        status = self._functions[name](*args)
+        if status == CONSTANTS["CUBLAS_STATUS_ALLOC_FAILED"]:
+            raise MemoryError(f"The GPU has no memory left for {name}.")
+        if status:
+            raise RuntimeError(f"{name} failed with cuBLAS status {status}.")
+
+    def multiply(self, step: Gemm, addresses: Sequence[int]) -> None:
+        views = (*step.reads, *step.writes)
+        a, b, c = (
+            (
+                address,
+                CONSTANTS[f"CUDA_R_{_TYPES[view.dtype]}"],
+                layout.leading,
+                layout.batch_stride,
+            )
+            for address, view, layout in zip(addresses, views, step.layouts)
+        )
+        dtype, (*batch, rows, columns) = views[0].dtype, views[2].shape
+        scalar = ctypes.c_double if dtype == "float64" else ctypes.c_float
+        alpha, beta = scalar(1), scalar(step.accumulate)
+        compute = "64F" if dtype == "float64" else "32F"
+        if dtype == "float32" and self.use_tf32:
+            compute = "32F_FAST_TF32"
+        # cuBLAS is column-major, where a row-major `a @ b` reads as `b @ a`.
+        self._call(
+            "cublasGemmStridedBatchedEx",
+            *(self._handle, step.layouts[1].is_transposed, step.layouts[0].is_transposed),
+            *(columns, rows, views[0].shape[-1]),
+            *(ctypes.addressof(alpha), *b, *a, ctypes.addressof(beta), *c, math.prod(batch)),
+            *(CONSTANTS[f"CUBLAS_COMPUTE_{compute}"], CONSTANTS["CUBLAS_GEMM_DEFAULT"]),
+        )

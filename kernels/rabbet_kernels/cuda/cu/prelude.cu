@@ -1,0 +1,92 @@
+// Types, memory access and the vocabulary of expressions.py. NVRTC has no standard headers.
+// For a dtype T, T_s is an element in memory and T_v is a value in a register.
+
+typedef long long i64;
+typedef unsigned long long u64;
+
+#define DECLARE(T, stored, value) typedef stored T##_s; typedef value T##_v;
+#define DECLARE_PLAIN(T, type) DECLARE(T, type, type)
+struct Half { unsigned short bits; };
+struct BrainFloat { unsigned short bits; };
+
+DECLARE_PLAIN(float32, float) DECLARE_PLAIN(float64, double)
+DECLARE_PLAIN(int8, signed char) DECLARE_PLAIN(int16, short)
+DECLARE_PLAIN(int32, int) DECLARE_PLAIN(int64, i64)
+DECLARE_PLAIN(uint8, unsigned char) DECLARE_PLAIN(uint16, unsigned short)
+DECLARE_PLAIN(uint32, unsigned) DECLARE_PLAIN(uint64, u64)
+DECLARE(bool, unsigned char, bool) DECLARE(float16, Half, float) DECLARE(bfloat16, BrainFloat, float)
+
+#define INLINE __device__ __forceinline__
+
+#ifdef __CUDA_ARCH__  // Two instructions, in place of a header that is slow to parse.
+INLINE float half_to_float(unsigned short bits) {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+}
+
+INLINE unsigned short float_to_half(float x) {
+    unsigned short bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+    return bits;
+}
+#endif
+
+template <class T> INLINE T load(const T *p) { return *p; }
+INLINE float load(const Half *p) { return half_to_float(p->bits); }
+INLINE float load(const BrainFloat *p) { return __uint_as_float((unsigned)p->bits << 16); }
+
+template <class T, class V> INLINE void store(T *p, V x) { *p = (T)x; }
+INLINE void store(Half *p, float x) { p->bits = float_to_half(x); }
+INLINE void store(BrainFloat *p, float x) {
+    const unsigned bits = __float_as_uint(x);
+    p->bits = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+template <class T> using Value = decltype(load((const T *)0));
+
+template <class T> INLINE float rounded(float x) {
+    T stored;
+    store(&stored, x);
+    return load(&stored);
+}
+
+#define INFINITE __uint_as_float(0x7f800000)
+#define test(comparison) (comparison)
+#define select(T, condition, a, b) ((condition) ? (T##_v)(a) : (T##_v)(b))
+#define constant(T, x) ((T##_v)(x))
+#define convert(T, x) ((T##_v)(x))
+#define round_to(T, x) rounded<T##_s>(x)
+#define math(T, name, ...) ((T##_v)name(__VA_ARGS__))  // CUDA overloads these for float.
+
+template <class T> INLINE T ipow(T base, T exponent) {
+    if (exponent < (T)1 && exponent != 0 && base != 1 && base != (T)-1) return 0;
+    u64 result = 1, square = base;
+    for (u64 bits = exponent; bits; bits >>= 1, square *= square)
+        if (bits & 1) result *= square;
+    return (T)result;
+}
+
+// Sizes and strides travel as one argument, which converts to any struct of as many words.
+template <int N> struct Words {
+    i64 words[N];
+    template <class Layout> INLINE Layout as() const {
+        static_assert(sizeof(Layout) == sizeof(words), "the launch passes another layout");
+        Layout layout;
+        memcpy(&layout, words, sizeof(words));
+        return layout;
+    }
+};
+
+// See status.py. Every kernel returns at once while `failed` is set.
+struct Report { i64 check; u64 value; };
+struct Status { i64 failed; u64 first_bad; Report *report; };
+
+// Unrolling a loop of unknown length costs a division to run, and most of the time to compile.
+#define ROLLED _Pragma("unroll 1")
+#define EACH(i, count)                                                           \
+    ROLLED for (i64 i = (i64)blockIdx.x * blockDim.x + threadIdx.x; i < (count); \
+                i += (i64)gridDim.x * blockDim.x)
+
+INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 clamped(i64 x, i64 size) { return x < 0 ? 0 : least(x, size - 1); }

@@ -1,0 +1,102 @@
+"""A GPU as a device: which kernel serves which primitive, and loading a plan's kernels."""
+
+import functools
+import os
+from typing import Any
+
+import numpy as np
+
+from rabbet_kernels import expressions
+from rabbet_kernels.cuda import indexing, products, windows
+from rabbet_kernels.cuda.array import CudaArray, Gpu
+from rabbet_kernels.cuda.launch import Launch
+from rabbet_kernels.cuda.loops import expand_loop
+from rabbet_kernels.cuda.program import CapturedProgram, CudaProgram, Staging
+from rabbet_kernels.device import Arena, Device, Program, Storage, on_host
+from rabbet_kernels.dtypes import INTEGERS, NUMPY
+from rabbet_kernels.errors import DeviceError
+from rabbet_kernels.memory import Buffer, View
+from rabbet_kernels.plan import Loop, Plan, Step, walk
+
+
+def _switch(name: str, default: bool) -> bool:
+    setting = os.environ.get(name, "").strip()
+    if setting not in ("", "0", "1"):
+        raise ValueError(f"{name} must be 0 or 1, not {setting!r}.")
+    return setting == "1" if setting else default
+
+
+class CudaDevice(Device):
+    def __init__(self, ordinal: int) -> None:
+        self._use_graphs, use_tf32 = (
+            _switch("RABBET_CUDA_GRAPHS", True),
+            _switch("RABBET_TF32", False),
+        )
+        try:
+            self._gpu = Gpu(ordinal, use_tf32)
+            self._arena = Arena(self._gpu.driver.allocate)
+            self._staging = Staging(self._gpu)
+            self._try_a_kernel()
+        except DeviceError:
+            raise
+        except Exception as error:  # CuPy has many ways to say that a library is missing.
+            reason = str(error).strip().partition("\n")[0]
+            raise DeviceError(
+                f"gpu:{ordinal} did not start ({type(error).__name__}: {reason})."
+            ) from error
+
+        # cuBLAS has bfloat16 from Ampere on. Before that, its products go through float32.
+        in_blas = {"float32", "float64", "float16"}
+        in_blas.update(["bfloat16"] if self._gpu.driver.capability >= 80 else [])
+        self.kernels = {
+            "matmul": ({*in_blas, *INTEGERS}, products.matmul),
+            **dict.fromkeys(windows.CONVOLUTIONS, (in_blas, windows.convolve)),
+            **dict.fromkeys(windows.POOLS, (expressions.DTYPES, windows.pool)),
+            "check_index": (
+                expressions.DTYPES,
+                functools.partial(indexing.check_index, self._gpu.status),
+            ),
+            "gather": (NUMPY, indexing.gather),
+            "scatter": (expressions.DTYPES - {"bool"}, indexing.scatter),
+            "cumsum": (expressions.DTYPES, indexing.cumsum),
+            "argsort": (expressions.DTYPES, indexing.argsort),
+            "random_bits": (expressions.DTYPES, indexing.random_bits),
+        }
+
+    def _try_a_kernel(self) -> None:
+        """CuPy imports even where it cannot compile, and that must show before a model depends on it."""
+        source, target = View.fresh((3,), "int32"), View.fresh((3,), "float32")
+        plan = Plan(self.specialize(Loop.copy(source, target)), [], [source], [target], Buffer(0))
+        (result,) = self.load(plan, is_step=False).run([np.arange(3, dtype=np.int32)])
+        if on_host(result).tolist() != [0, 1, 2]:
+            raise DeviceError("A kernel on the GPU gave a wrong result.")
+
+    def describe(self) -> dict[str, str]:
+        with self._gpu.in_use() as driver:
+            return driver.describe()
+
+    def place(self, value: Storage, *, copy: bool = False) -> CudaArray:
+        return self._gpu.place(value, copy)
+
+    def adopt(self, foreign: Any) -> CudaArray:
+        """A copy of an array that another library offers through DLPack."""
+        return self._gpu.adopt(foreign)
+
+    def overwrite(self, target: Storage, value: Storage) -> None:
+        with self._gpu.in_use():
+            self._gpu.write(self.place(target).memory.address, value)
+
+    def wait(self) -> None:
+        """Raise the error, if any, of a program that was run without `wait`."""
+        with self._gpu.in_use():
+            self._gpu.status.wait()
+
+    def expand_loop(self, loop: Loop) -> list[Step]:
+        return expand_loop(loop)
+
+    def load(self, plan: Plan, *, is_step: bool = True) -> Program:
+        with self._gpu.in_use() as driver:
+            driver.compile([step.kernel for step in walk(plan.steps) if isinstance(step, Launch)])
+            if is_step and self._use_graphs:
+                return CapturedProgram(plan, self._gpu, self._arena, self._staging)
+            return CudaProgram(plan, self._gpu, self._arena)

@@ -1,0 +1,155 @@
+"""All use of CuPy: memory, copies, kernels and graphs, on one stream of one GPU."""
+
+import contextlib
+import ctypes
+import importlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rabbet_kernels.cuda.blas import Blas
+from rabbet_kernels.cuda.launch import BLOCK_THREADS, NVRTC_OPTIONS, Kernel, module_source
+from rabbet_kernels.cuda.products import Gemm
+from rabbet_kernels.dtypes import Array, Shape
+from rabbet_kernels.errors import DeviceError
+
+
+def find_gpus() -> tuple[int, int]:
+    """The number of GPUs and the driver's major CUDA version, without the cost of importing CuPy."""
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0, 0
+    count, version = ctypes.c_int(), ctypes.c_int()
+    if library.cuInit(0) or library.cuDeviceGetCount(ctypes.byref(count)):
+        return 0, 0
+    library.cuDriverGetVersion(ctypes.byref(version))
+    return count.value, version.value // 1000
+
+
+def _import_cupy() -> Any:
+    try:
+        return importlib.import_module("cupy")
+    except ImportError as error:
+        package = f"cupy-cuda{min(max(find_gpus()[1], 12), 13)}x[ctk]"
+        reason = str(error).strip().partition("\n")[0]
+        raise DeviceError(f"The GPU needs CuPy ({reason}): pip install '{package}'.") from None
+
+
+class Allocation(NamedTuple):
+    address: int
+    owner: Any  # CuPy's pointer, which frees the memory when the last reference goes.
+
+    def at(self, offset: int) -> "Allocation":
+        return Allocation(self.address + offset, self.owner)
+
+
+class Driver:
+    """Work is queued in order, and only `download` and `synchronize` wait for it.
+
+    Everything here is called inside `active()`, with `device_lock` held.
+    """
+
+    def __init__(self, ordinal: int, use_tf32: bool) -> None:
+        self._cupy = _import_cupy()
+        self.ordinal, self._process = ordinal, os.getpid()
+        self._cuda, self._runtime = self._cupy.cuda, self._cupy.cuda.runtime
+        self._functions: dict[Kernel, Any] = {}
+        with self._cuda.Device(ordinal) as device:
+            self.capability = int(device.compute_capability)
+            self._stream = self._cuda.Stream(non_blocking=True)  # The default one cannot capture.
+        with self.active():
+            nbytes = (32 if self.capability >= 90 else 4) << 20
+            self._workspace = self.allocate(nbytes)
+            tf32 = use_tf32 and self.capability >= 80
+            self._blas = Blas(self._stream.ptr, self._workspace.address, nbytes, tf32)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        if os.getpid() != self._process:
+            raise RuntimeError("A forked process cannot use its parent's GPU, or tensors on it.")
+        with self._cuda.Device(self.ordinal), self._stream:
+            yield
+
+    def describe(self) -> dict[str, str]:
+        name = self._runtime.getDeviceProperties(self.ordinal)["name"].decode()
+        nvrtc = ".".join(map(str, self._cuda.nvrtc.getVersion()))
+        tf32 = "on" if self._blas.use_tf32 else "off"
+        return {
+            "device": f"gpu:{self.ordinal}, {name}, sm_{self.capability}, TF32 {tf32}",
+            "compiler": f"NVRTC {nvrtc}, through CuPy {self._cupy.__version__}",
+            "cache": os.environ.get("CUPY_CACHE_DIR") or "~/.cupy/kernel_cache",
+        }
+
+    def allocate(self, nbytes: int) -> Allocation:
+        try:
+            pointer = self._cuda.alloc(max(nbytes, 1))
+        except MemoryError:
+            raise MemoryError(
+                f"gpu:{self.ordinal} cannot spare {nbytes:,} bytes. Try a smaller batch."
+            ) from None
+        return Allocation(pointer.ptr, pointer)
+
+    def pinned(self, nbytes: int) -> Array:
+        """Host memory that copies need not stage, and that kernels can address too."""
+        return np.ndarray(nbytes, np.uint8, self._cuda.alloc_pinned_memory(max(nbytes, 1)))
+
+    def _copy(self, target: int, source: int, nbytes: int, kind: int) -> None:
+        if nbytes:
+            self._runtime.memcpyAsync(target, source, nbytes, kind, self._stream.ptr)
+
+    def upload(self, target: int, array: Array) -> None:
+        """Ordinary memory may be reused at once. Pinned memory is read when the copy's turn comes."""
+        array = np.require(array, requirements="C")
+        self._copy(target, array.ctypes.data, array.nbytes, self._runtime.memcpyHostToDevice)
+
+    def download(self, array: Array, source: int) -> None:
+        self._copy(array.ctypes.data, source, array.nbytes, self._runtime.memcpyDeviceToHost)
+        self.synchronize()
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        self._copy(target, source, nbytes, self._runtime.memcpyDeviceToDevice)
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+    def mark(self) -> Callable[[], None]:
+        """A function that waits for the work queued so far."""
+        event = self._cuda.Event(disable_timing=True)
+        event.record(self._stream)
+        return event.synchronize
+
+    def compile(self, kernels: Sequence[Kernel]) -> None:
+        """Build the kernels that are new as one module. CuPy keeps that on disk."""
+        if missing := {kernel for kernel in kernels if kernel not in self._functions}:
+            module = self._cupy.RawModule(code=module_source(missing), options=NVRTC_OPTIONS)
+            self._functions.update({kernel: module.get_function(kernel.name) for kernel in missing})
+
+    def launch(self, kernel: Kernel, blocks: int, addresses: Sequence[int], words: Array) -> None:
+        """The last address is the status. `words` has one element, so CuPy passes it by value."""
+        *operands, status = map(np.uint64, addresses)
+        self._functions[kernel]((blocks,), (BLOCK_THREADS,), (*operands, words, status))
+
+    def multiply(self, step: Gemm, addresses: Sequence[int]) -> None:
+        self._blas.multiply(step, addresses)
+
+    def capture(self, queue_work: Callable[[], None]) -> Callable[[], None]:
+        """Record what `queue_work` queues without running it. Returns the function that does."""
+        self._stream.begin_capture()
+        try:
+            queue_work()
+        finally:
+            graph = self._stream.end_capture()
+        return lambda: graph.launch(self._stream)
+
+    def export(self, memory: Allocation, shape: Shape, dtype: Any, **options: Any) -> Any:
+        """A DLPack capsule of a whole allocation. CuPy orders the consumer after our stream."""
+        return self._cupy.ndarray(shape, dtype, memory.owner).__dlpack__(**options)
+
+    def adopt(self, foreign: Any) -> tuple[Allocation, Shape, Any]:
+        """A contiguous copy of another library's array."""
+        array = self._cupy.from_dlpack(foreign).copy(order="C")
+        self.synchronize()  # Its owner is now free to change or drop it.
+        return Allocation(array.data.ptr, array.data), array.shape, array.dtype

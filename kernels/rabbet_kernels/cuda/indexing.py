@@ -1,0 +1,88 @@
+"""Launches of indexing.cu."""
+
+from rabbet_kernels.cuda.launch import Library
+from rabbet_kernels.cuda.status import Status
+from rabbet_kernels.dtypes import ITEMSIZE
+from rabbet_kernels.expansion import around, ceil_div, contiguous
+from rabbet_kernels.memory import View
+from rabbet_kernels.plan import Call, Loop, Step
+
+_launch = Library("indexing.cu").launch
+_FIRST_RUN = 128  # Sorted by counting, which is quadratic but takes one launch.
+
+
+def check_index(status: Status, call: Call) -> list[Step]:
+    steps: list[Step] = []
+    (x,) = contiguous(call.reads, steps)
+    words = [x.size, call.params["size"], call.params["lowest"], status.register(call)]
+    return [
+        *steps,
+        _launch("check_index", [x], call.writes, "Bounds", words, x.size, checks=call),
+        _launch("report_index", [x], [], "Bounds", words, threads=1, checks=call),
+    ]
+
+
+def gather(call: Call) -> list[Step]:
+    steps: list[Step] = []
+    (table, positions), (out,) = contiguous(call.reads, steps), call.writes
+    outer, size, inner = around(table, call.params["axis"])
+    # Only bits move, so words of the same size serve every dtype.
+    word = min(ITEMSIZE[out.dtype], 8)
+    words = ITEMSIZE[out.dtype] // word
+    table, out = (
+        v._replace(dtype=f"uint{8 * word}", offset=v.offset * words) for v in (table, out)
+    )
+    layout = [outer, size, inner * words, positions.size]
+    return [*steps, _launch("gather", [table, positions], [out], "Axis", layout, out.size * words)]
+
+
+def scatter(call: Call) -> list[Step]:
+    (out,) = call.writes
+    steps: list[Step] = [Loop.copy(call.reads[0], out)]
+    positions, updates = contiguous(call.reads[1:], steps)
+    order = View.fresh((positions.size,), "int32")
+    steps += _sort(positions.restride(order.shape, order.strides), order)
+    words = [*around(out, call.params["axis"]), positions.size]
+    function = f"scatter<{str(call.params['add']).lower()}>"
+    return [
+        *steps,
+        _launch(function, [positions, order, updates], [out], "Axis", words, updates.size),
+    ]
+
+
+def cumsum(call: Call) -> list[Step]:
+    steps: list[Step] = []
+    (x,) = contiguous(call.reads, steps)
+    outer, size, inner = around(x, call.params["axis"])
+    return [
+        *steps,
+        _launch("cumsum", [x], call.writes, "Axis", [outer, size, inner, 0], outer * inner),
+    ]
+
+
+def _sort(x: View, order: View) -> list[Step]:
+    rows, size, _ = around(x, len(x.shape) - 1)
+    merges = (ceil_div(size, _FIRST_RUN) - 1).bit_length()
+    stages = [*(View.fresh(order.shape, "int32") for _ in range(merges)), order]
+    steps: list[Step] = [
+        _launch("sort_runs", [x], stages[:1], "Runs", [rows, size, _FIRST_RUN], x.size)
+    ]
+    for i in range(merges):
+        words = [rows, size, _FIRST_RUN << i]
+        steps.append(_launch("merge_runs", [x, stages[i]], [stages[i + 1]], "Runs", words, x.size))
+    return steps
+
+
+def argsort(call: Call) -> list[Step]:
+    steps: list[Step] = []
+    (x,) = contiguous(call.reads, steps)
+    return steps + _sort(x, call.writes[0])
+
+
+def random_bits(call: Call) -> list[Step]:
+    steps: list[Step] = []
+    reads, count = contiguous(call.reads, steps), call.params["count"]
+    return [
+        *steps,
+        _launch("random_bits", reads, call.writes, "Count", [count], ceil_div(count, 4)),
+    ]

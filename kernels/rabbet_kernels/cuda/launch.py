@@ -1,0 +1,114 @@
+"""One launch of a CUDA kernel, as a step of a plan.
+
+RawKernel checks nothing about its arguments. So each kernel's entry point is written from the
+launch's own operands, and a mismatch with the code that it calls is a compile error.
+"""
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from rabbet_kernels.expansion import ceil_div
+from rabbet_kernels.expressions import indent
+from rabbet_kernels.memory import View
+from rabbet_kernels.naming import digest
+from rabbet_kernels.plan import Call, Step
+
+BLOCK_THREADS = 256
+MAX_BLOCKS = 1 << 16  # Past this, each thread takes several elements.
+# Fused multiply-adds would make a value depend on which loop happened to compute it.
+NVRTC_OPTIONS = ("--std=c++17", "--fmad=false")
+
+_SOURCES = Path(__file__).parent / "cu"
+
+
+class Kernel(NamedTuple):
+    name: str
+    text: str
+    library: str | None  # The hand-written file that it calls into.
+
+
+@dataclass(eq=False)
+class Launch(Step):
+    """The kernel gets the address of each read and each write, `words` and the device's status."""
+
+    kernel: Kernel
+    words: Sequence[int]
+    blocks_in_grid: int
+    pointwise: bool = False
+    # For a kernel that can fail: the call whose reference kernel raises the error.
+    checks: Call | None = None
+
+    @property
+    def may_fail(self) -> bool:
+        return self.checks is not None
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.pointwise
+
+
+def blocks_for(threads: int) -> int:
+    return min(ceil_div(threads, BLOCK_THREADS), MAX_BLOCKS)
+
+
+def entry_point(
+    label: str,
+    reads: Sequence[str],
+    writes: Sequence[str],
+    words: int,
+    body: Sequence[str],
+    library: str | None = None,
+) -> Kernel:
+    """A kernel whose operands, of those dtypes, are `p0`, `p1` and so on."""
+    types = [*(f"const {dtype}_s" for dtype in reads), *(f"{dtype}_s" for dtype in writes)]
+    parameters = [f"{name} *p{i}" for i, name in enumerate(types)]
+    parameters += [f"Words<{words}> args", "Status *status"]
+    statements = "\n".join(indent(["if (status->failed) return;", *body]))
+    rest = f"({', '.join(parameters)}) {{\n{statements}\n}}"
+    name = f"{label}_{digest(rest.encode())}"
+    # The bound keeps a large fused loop within the registers that a whole block may have.
+    head = f'extern "C" __global__ void __launch_bounds__({BLOCK_THREADS}) {name}'
+    return Kernel(name, head + rest, library)
+
+
+@dataclass(frozen=True)
+class Library:
+    """A hand-written file, whose functions take their operands and then a struct of words."""
+
+    file: str
+
+    def launch(
+        self,
+        function: str,
+        reads: Sequence[View],
+        writes: Sequence[View],
+        layout: str,
+        words: Sequence[int],
+        threads: int,
+        checks: Call | None = None,
+    ) -> Launch:
+        views = (*reads, *writes)
+        assert all(view.is_contiguous for view in views), f"{function} needs contiguous operands"
+        arguments = [*(f"p{i}" for i in range(len(views))), f"args.as<{layout}>()"]
+        call = f"{function}({', '.join([*arguments, 'status'] if checks else arguments)});"
+        dtypes = ([view.dtype for view in part] for part in (reads, writes))
+        label = function.partition("<")[0]
+        kernel = entry_point(label, next(dtypes), next(dtypes), len(words), [call], self.file)
+        return Launch(
+            tuple(reads), tuple(writes), kernel, words, blocks_for(threads), checks=checks
+        )
+
+
+@functools.cache
+def _read(file: str) -> str:
+    return (_SOURCES / file).read_text("utf-8")
+
+
+def module_source(kernels: Iterable[Kernel]) -> str:
+    """Self-contained, since CuPy's cache is keyed by this text and does not follow includes."""
+    ordered = sorted(kernels, key=lambda kernel: kernel.name)
+    files = ["prelude.cu", *sorted({k.library for k in ordered if k.library})]
+    return "\n".join([*map(_read, files), *(kernel.text for kernel in ordered), ""])

@@ -1,0 +1,70 @@
+"""Lays a fused loop out for the GPU. The layout follows from the shape alone, so sums repeat."""
+
+import math
+
+from rabbet_kernels.cuda.launch import BLOCK_THREADS, Launch, blocks_for
+from rabbet_kernels.cuda.loop_source import Form, loop_kernel
+from rabbet_kernels.dtypes import Shape
+from rabbet_kernels.expansion import ceil_div, combine_partials, without_broadcast
+from rabbet_kernels.memory import View, merge_axes
+from rabbet_kernels.plan import Loop, Step
+
+_WARP = 32
+_ENOUGH_BLOCKS = 1024  # Several for each of an H100's 132 multiprocessors.
+_ITEMS_PER_THREAD = (16, 4096)  # Fewer do not repay a second pass; more pile up rounding errors.
+
+
+def _power_of_two_from(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def _share_out(kept: int, reduced: int, reduces_innermost: bool) -> tuple[int, int]:
+    """The threads that share an output, and the reduced elements in each part."""
+    # A warp should read neighbouring addresses, so it runs along whichever axis is innermost.
+    slots = 1 if reduces_innermost else min(_power_of_two_from(kept), _WARP)
+    lanes = min(BLOCK_THREADS // slots, _power_of_two_from(reduced))
+    groups = ceil_div(kept, BLOCK_THREADS // lanes)
+    fewest, most = (lanes * items for items in _ITEMS_PER_THREAD)
+    return lanes, min(max(ceil_div(reduced * groups, _ENOUGH_BLOCKS), fewest), most)
+
+
+def expand_loop(loop: Loop) -> list[Step]:
+    views = [*loop.reads, *loop.writes]
+    reducers = {len(loop.reads) + i: r.reducer for i, r in enumerate(loop.results) if r.reducer}
+    axes = merge_axes(zip(loop.shape, *(view.strides for view in views)))
+    reduced_axes = [axis for axis in axes if any(axis[1 + i] == 0 for i in reducers)]
+    kept_axes = [axis for axis in axes if axis not in reduced_axes]
+    kept, reduced = (math.prod(axis[0] for axis in part) for part in (kept_axes, reduced_axes))
+    if kept == 0:
+        return []
+
+    reduces_innermost = bool(reduced_axes) and axes[-1] in reduced_axes
+    lanes, chunk = _share_out(kept, reduced, reduces_innermost)
+    parts = max(ceil_div(reduced, chunk), 1)
+    after: list[Step] = []
+    if parts > 1:
+        for i, reducer in reducers.items():
+            totals = without_broadcast(views[i])
+            partials = View.fresh((parts, *totals.shape), totals.dtype)
+            after.append(combine_partials(partials, totals, reducer))
+            views[i] = views[i]._replace(buffer=partials.buffer, offset=0)
+
+    ordered = [*kept_axes, *reduced_axes]
+    strides: list[Shape] = [tuple(axis[1 + i] for axis in ordered) for i in range(len(views))]
+    layouts = [layout for layout in dict.fromkeys(strides) if any(layout)]
+    form = Form(
+        dtypes=tuple(view.dtype for view in views),
+        layouts=tuple(layouts.index(layout) if any(layout) else None for layout in strides),
+        kept_rank=len(kept_axes),
+        reduced_rank=len(reduced_axes),
+        body=loop.body,
+        results=loop.results,
+        reduces_innermost=reduces_innermost,
+        # Dividing in 64 bits is several times slower.
+        index_type="unsigned" if max(kept, reduced) < 1 << 31 else "u64",
+    )
+    words = [kept, reduced, lanes, chunk, *(axis[0] for axis in ordered)]
+    words += [stride for layout in layouts for stride in layout]
+    blocks = parts * ceil_div(kept, BLOCK_THREADS // lanes) if reducers else blocks_for(kept)
+    writes = tuple(views[len(loop.reads) :])
+    return [Launch(loop.reads, writes, loop_kernel(form), words, blocks, pointwise=True), *after]

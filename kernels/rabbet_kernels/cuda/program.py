@@ -1,0 +1,126 @@
+"""A plan on the GPU, with the memory of its constants, inputs and results."""
+
+import collections
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from rabbet_kernels.cuda.array import CudaArray, Gpu
+from rabbet_kernels.cuda.driver import Allocation
+from rabbet_kernels.cuda.queue import Queue
+from rabbet_kernels.device import Arena, Program, Storage
+from rabbet_kernels.dtypes import NUMPY, Array
+from rabbet_kernels.memory import Buffer, padded
+from rabbet_kernels.plan import Plan, walk
+
+
+class _Block:
+    """Some buffers side by side, so that one copy moves them all."""
+
+    def __init__(self, buffers: Iterable[Buffer]) -> None:
+        self.offsets: dict[Buffer, int] = {}
+        self.nbytes = 0
+        for buffer in dict.fromkeys(buffers):
+            self.offsets[buffer] = self.nbytes
+            self.nbytes += padded(buffer.nbytes)
+
+    def fill(self, memory: Array, arrays: Iterable[tuple[Buffer, Array]]) -> None:
+        for buffer, array in arrays:
+            np.ndarray(array.shape, array.dtype, memory, self.offsets[buffer])[...] = array
+
+    def at(self, address: int) -> dict[Buffer, int]:
+        return {buffer: address + offset for buffer, offset in self.offsets.items()}
+
+
+class Staging:
+    """Two pinned buffers, used in turn: the host fills one while the GPU works from the other."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._buffers: collections.deque[tuple[Array, Callable[[], None]]] = collections.deque()
+
+    def upload(self, target: int, nbytes: int, fill: Callable[[Array], None]) -> None:
+        driver, memory = self._gpu.driver, None
+        if len(self._buffers) == 2:
+            self._buffers[0][1]()
+            memory, _ = self._buffers.popleft()
+        if memory is None or len(memory) < nbytes:
+            memory = driver.pinned(nbytes)
+        fill(memory)
+        driver.upload(target, memory[:nbytes])
+        self._buffers.append((memory, driver.mark()))
+
+
+class CudaProgram(Program):
+    """Runs a plan on its inputs where they lie. That suits an eager op, which has new ones each time."""
+
+    def __init__(self, plan: Plan, gpu: Gpu, arena: Arena[Allocation]) -> None:
+        self._plan, self._gpu, self._arena = plan, gpu, arena
+        self._can_fail = any(step.may_fail for step in plan.steps)
+        self._results = _Block(view.buffer for view in plan.results)
+        self._arena_bytes = plan.arena.nbytes
+
+        buffers = (view.buffer for step in walk(plan.steps) for view in step.reads)
+        constants = {buffer: buffer.constant for buffer in buffers if buffer.constant is not None}
+        block = _Block(constants)
+        packed = np.zeros(block.nbytes, np.uint8)
+        block.fill(packed, constants.items())
+        self._constants = gpu.place(packed)
+        self._bases = block.at(self._constants.memory.address)
+        self._queue = Queue(gpu, plan.steps, self._bases)
+
+    def _point_at(self, addresses: dict[Buffer, int]) -> None:
+        if any(self._bases.get(buffer) != address for buffer, address in addresses.items()):
+            self._bases.update(addresses)
+            self._queue.forget_graphs()
+
+    def bind(self, state: Sequence[Storage]) -> None:
+        arrays = zip(self._plan.state, map(self._gpu.place, state))
+        self._point_at({view.buffer: array.memory.address for view, array in arrays})
+
+    def run(self, inputs: Sequence[Storage], wait: bool = True) -> list[CudaArray]:
+        with self._gpu.in_use() as driver:
+            self._gpu.status.raise_if_failed()
+            # All memory is found before anything runs, so running out of it changes nothing.
+            arena = self._arena.reserve(self._arena_bytes)
+            results = driver.allocate(self._results.nbytes)
+            self._execute(inputs, arena.address, results.address)
+            if wait and self._can_fail:
+                self._gpu.status.wait()
+        return [
+            CudaArray(self._gpu, results.at(offset), view.shape, NUMPY[view.dtype])
+            for view, offset in zip(self._plan.results, self._results.offsets.values())
+        ]
+
+    def _execute(self, inputs: Sequence[Storage], arena: int, results: int) -> None:
+        placed = list(map(self._gpu.place, inputs))
+        addresses = {v.buffer: x.memory.address for v, x in zip(self._plan.inputs, placed)}
+        self._point_at({self._plan.arena: arena, **addresses, **self._results.at(results)})
+        self._queue.run(use_graphs=False)
+
+
+class CapturedProgram(CudaProgram):
+    """Keeps its inputs and results at fixed places after the arena, so that graphs can be replayed."""
+
+    def __init__(self, plan: Plan, gpu: Gpu, arena: Arena[Allocation], staging: Staging) -> None:
+        super().__init__(plan, gpu, arena)
+        self._staging = staging
+        self._inputs = _Block(view.buffer for view in plan.inputs)
+        self._arena_bytes += self._inputs.nbytes + self._results.nbytes
+        arena.release_with(self, self._arena_bytes)
+
+    def _execute(self, inputs: Sequence[Storage], arena: int, results: int) -> None:
+        own_inputs = arena + self._plan.arena.nbytes
+        own_results = own_inputs + self._inputs.nbytes
+        places = {**self._inputs.at(own_inputs), **self._results.at(own_results)}
+        self._point_at({self._plan.arena: arena, **places})
+
+        pairs = [(view.buffer, x) for view, x in zip(self._plan.inputs, inputs)]
+        if from_host := [(buffer, x) for buffer, x in pairs if isinstance(x, np.ndarray)]:
+            nbytes = max(self._inputs.offsets[buffer] + buffer.nbytes for buffer, _ in from_host)
+            self._staging.upload(own_inputs, nbytes, lambda to: self._inputs.fill(to, from_host))
+        for buffer, x in pairs:
+            if not isinstance(x, np.ndarray):
+                self._gpu.write(places[buffer], x)
+        self._queue.run(use_graphs=True)
+        self._gpu.driver.copy(results, own_results, self._results.nbytes)

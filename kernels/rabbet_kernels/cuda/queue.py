@@ -1,0 +1,117 @@
+"""Queues the steps of a plan on the GPU: directly, or as captured graphs."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from rabbet_kernels import reference
+from rabbet_kernels.cuda.array import Gpu
+from rabbet_kernels.cuda.launch import Launch
+from rabbet_kernels.cuda.products import Gemm
+from rabbet_kernels.dtypes import ITEMSIZE, NUMPY, Array
+from rabbet_kernels.memory import Buffer, View
+from rabbet_kernels.plan import Branch, Call, Repeat, Step, walk
+
+
+def _needs_host(step: Step) -> bool:
+    return any(
+        isinstance(inner, Call | Branch)
+        or (isinstance(inner, Repeat) and not isinstance(inner.turns, int))
+        for inner in walk([step])
+    )
+
+
+class Queue:
+    """`bases` gives the address of every homeless buffer.
+
+    A graph cannot stop for Python, so a plan is captured in pieces: each run of steps between
+    branches, open-ended loops and NumPy calls is one graph. Most plans are a single piece.
+    """
+
+    def __init__(self, gpu: Gpu, steps: Sequence[Step], bases: dict[Buffer, int]) -> None:
+        self._gpu, self._steps, self._bases = gpu, steps, bases
+        self._words = {s: self._pack(s.words) for s in walk(steps) if isinstance(s, Launch)}
+        self._pieces: dict[int, list[tuple[bool, list[Step]]]] = {}
+        # By a piece's first step: its graph, or None once it has run without one.
+        self._graphs: dict[Step, Callable[[], None] | None] = {}
+
+    @staticmethod
+    def _pack(words: Sequence[int]) -> Array:
+        return np.array([(words,)], [("words", np.int64, (len(words),))])
+
+    def forget_graphs(self) -> None:
+        """A graph has its addresses frozen into it."""
+        self._graphs.clear()
+
+    def run(self, use_graphs: bool) -> None:
+        self._run_block(self._steps, use_graphs)
+
+    def _run_block(self, steps: Sequence[Step], use_graphs: bool) -> None:
+        if id(steps) not in self._pieces:
+            runs = itertools.groupby(steps, _needs_host)
+            self._pieces[id(steps)] = [(needs_host, list(run)) for needs_host, run in runs]
+        for needs_host, piece in self._pieces[id(steps)]:
+            if needs_host or not use_graphs:
+                self._run_steps(piece, use_graphs)
+            elif piece[0] not in self._graphs:
+                # The first time, cuBLAS loads its kernels, which it cannot do in a capture.
+                self._run_steps(piece, use_graphs=False)
+                self._graphs[piece[0]] = None
+            else:
+                queue_work = functools.partial(self._run_steps, piece, use_graphs=False)
+                replay = self._graphs[piece[0]] or self._gpu.driver.capture(queue_work)
+                self._graphs[piece[0]] = replay
+                replay()
+
+    def _run_steps(self, steps: Sequence[Step], use_graphs: bool) -> None:
+        driver = self._gpu.driver
+        for step in steps:
+            if isinstance(step, Launch):
+                addresses = [*self._addresses(step), self._gpu.status.address]
+                driver.launch(step.kernel, step.blocks_in_grid, addresses, self._words[step])
+            elif isinstance(step, Gemm):
+                driver.multiply(step, self._addresses(step))
+            elif isinstance(step, Branch):
+                index = min(max(int(self._read(step.reads[0])), 0), len(step.cases) - 1)
+                self._run_block(step.cases[index], use_graphs)
+            elif isinstance(step, Repeat):
+                self._repeat(step, use_graphs)
+            else:
+                assert isinstance(step, Call)
+                self._run_on_numpy(step)
+
+    def _repeat(self, step: Repeat, use_graphs: bool) -> None:
+        if not isinstance(step.turns, int):
+            while self._read(step.turns) > 0:
+                self._run_block(step.body, use_graphs)
+            return
+        starts = [self._address(cursor.sequence) for cursor in step.cursors]
+        for turn in range(step.turns):
+            for cursor, start in zip(step.cursors, starts):
+                stride = cursor.sequence.strides[0] * ITEMSIZE[cursor.sequence.dtype]
+                self._bases[cursor] = start + turn * stride
+            self._run_block(step.body, use_graphs and not step.cursors)
+
+    def _run_on_numpy(self, call: Call) -> None:
+        self._gpu.status.wait()
+        inputs, dtypes = list(map(self._read, call.reads)), [view.dtype for view in call.writes]
+        for view, result in zip(call.writes, reference.run(call.op, inputs, call.params, dtypes)):
+            self._gpu.driver.upload(self._address(view), result)
+
+    def _read(self, view: View) -> Array:
+        if view.size == 0:
+            return np.empty(view.shape, NUMPY[view.dtype])
+        before, nbytes = view.reach
+        return view.as_array(
+            self._gpu.read(np.empty(nbytes, np.uint8), self._address(view) - before)
+        )
+
+    def _address(self, view: View) -> int:
+        buffer, offset = view.locate()
+        # An empty buffer has no place, and is never read.
+        return self._bases.get(buffer, 0) + offset
+
+    def _addresses(self, step: Step) -> list[int]:
+        return [self._address(view) for view in (*step.reads, *step.writes)]

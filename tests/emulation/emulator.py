@@ -1,0 +1,86 @@
+"""Builds CUDA source with g++ and runs its kernels on host memory. See emulator.h."""
+
+import ctypes
+import functools
+import mmap
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+GUARD_BYTES, GUARD_VALUE = 1024, 0xA5
+_FAULTS = {1: "arguments of the wrong number or size", 2: "threads disagree about a barrier"}
+
+
+class KernelFault(AssertionError):
+    pass
+
+
+class Memory:
+    """Bytes that start as NaN, between guard bytes."""
+
+    def __init__(self, nbytes):
+        self._raw = np.full(nbytes + 2 * GUARD_BYTES + 256, GUARD_VALUE, "uint8")
+        self._start = GUARD_BYTES + -self._raw.ctypes.data % 256
+        self.bytes = self._raw[self._start : self._start + nbytes]
+        self.bytes[:] = 0xFF
+        self.address, self.nbytes = self._raw.ctypes.data + self._start, nbytes
+
+    def check_guards(self):
+        guards = self._raw[: self._start], self._raw[self._start + self.nbytes :]
+        if any((guard != GUARD_VALUE).any() for guard in guards):
+            raise KernelFault("a write out of bounds")
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("arguments", "sizes")),
+        *((name, ctypes.c_long) for name in ("count", "blocks", "threads", "descending")),
+        ("stacks", ctypes.c_void_p),
+    )
+
+
+def kernel_names(source):
+    return re.findall(r'extern "C" __global__ void (?:__launch_bounds__\(\d+\) )?(\w+)', source)
+
+
+class Module:
+    def __init__(self, source):
+        entries = "".join(f"EMULATE({name})\n" for name in kernel_names(source))
+        with tempfile.TemporaryDirectory() as folder:
+            flags = ["-std=c++17", "-O0", "-shared", "-fPIC", "-pipe", "-fcf-protection=none", "-w"]
+            header, library = Path(__file__).with_name("emulator.h"), f"{folder}/module.so"
+            command = ["g++", *flags, "-include", header, "-x", "c++", "-", "-o", library]
+            done = subprocess.run(command, input=source + entries, capture_output=True, text=True)
+            if done.returncode:
+                raise KernelFault(done.stderr[:3000])
+            self._library = ctypes.CDLL(library)
+        # Only the pages that a fiber touches are ever backed by memory.
+        self._stacks = np.frombuffer(mmap.mmap(-1, 1024 << 16), "uint8")
+
+    def launch(self, name, blocks, threads, arguments, memories):
+        """Run a kernel twice, with blocks and threads in both orders, which must agree.
+
+        `arguments` are the bytes of each parameter, and `memories` is all that the kernel may touch.
+        """
+        values = [np.frombuffer(argument, "uint8") for argument in arguments]
+        pointers = np.array([value.ctypes.data for value in values], "uint64")
+        sizes = np.array([len(value) for value in values], "int64")
+        before, outcomes = [memory.bytes.copy() for memory in memories], []
+        for descending in (0, 1):
+            for memory, content in zip(memories, before):
+                memory.bytes[:] = content
+            header = pointers.ctypes.data, sizes.ctypes.data, len(values), blocks, threads
+            launch = _Launch(*header, descending, self._stacks.ctypes.data)
+            if fault := self._library[f"emulate_{name}"](ctypes.byref(launch)):
+                raise KernelFault(f"{name}: {_FAULTS[fault]}")
+            for memory in memories:
+                memory.check_guards()
+            outcomes.append([memory.bytes.tobytes() for memory in memories])
+        if outcomes[0] != outcomes[1]:
+            raise KernelFault(f"{name}: the result depends on the order of threads")
+
+
+build = functools.cache(Module)

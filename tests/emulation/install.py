@@ -1,0 +1,29 @@
+"""Puts the emulated GPU where Rabbet looks for a real one."""
+
+import sys
+
+from emulation import nvrtc
+from emulation.fake_cublas import FakeCublas
+from emulation.fake_cupy import Machine
+from rabbet import devices
+from rabbet_kernels.cuda import blas, driver
+
+
+class EmulatedGpu:
+    def __init__(self, **options):
+        self.machine = Machine(**options)
+        self.cublas = FakeCublas(self.machine)
+        self.findings = devices._Machine()
+
+    def install(self, monkeypatch):
+        monkeypatch.setitem(sys.modules, "cupy", self.machine.module)
+        monkeypatch.setattr(driver, "find_gpus", lambda: (self.machine.gpu_count, 13))
+        monkeypatch.setattr(blas, "load_library", lambda: self.cublas)
+        monkeypatch.setattr(devices, "machine", self.findings)
+
+    def settle(self):
+        """Run what is still queued, and compile all new source for the real architectures."""
+        for stream in self.machine.streams.values():
+            stream.run_until(stream.position)
+        while self.machine.sources:
+            nvrtc.check(*self.machine.sources.pop())
