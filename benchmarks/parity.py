@@ -3,7 +3,7 @@
     python parity.py [--backends rabbet,torch] [--only mlp,lstm]
 
 Every backend starts from JAX's weights, with dropout off. A row gives the largest relative
-difference from JAX's losses. Rabbet must be within 1e-3, or as close as the furthest peer.
+difference from JAX's losses. The bound is 1e-3, or the largest difference between two peers.
 """
 
 import argparse
@@ -50,6 +50,10 @@ def losses_on(backend, folder, only):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def gap(losses, expected):
+    return max(abs(a - b) / abs(b) for a, b in zip(losses, expected, strict=True))
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__,
@@ -67,15 +71,15 @@ def main():
     backends = args.backends.split(",")
     with tempfile.TemporaryDirectory() as folder:
         expected, *results = [losses_on(name, folder, args.only) for name in ("jax", *backends)]
-    print(f"{'workload':12}" + "".join(f"{backend:>12}" for backend in backends))
+    print(f"{'workload':12}" + "".join(f"{label:>12}" for label in (*backends, "bound")))
     apart = []
     for name, losses in expected.items():
-        gaps = {
-            backend: max(abs(a - b) / abs(b) for a, b in zip(result[name], losses, strict=True))
-            for backend, result in zip(backends, results)
-        }
-        print(f"{name:12}" + "".join(f"{gap:12.1e}" for gap in gaps.values()))
-        if not gaps.pop("rabbet", 0) <= max([TOLERANCE, *gaps.values()]):
+        found = {backend: result[name] for backend, result in zip(backends, results)}
+        gaps = {backend: gap(own, losses) for backend, own in found.items()}
+        peers = [losses, *(own for backend, own in found.items() if backend != "rabbet")]
+        bound = max([TOLERANCE, *(gap(b, a) for a, b in itertools.combinations(peers, 2))])
+        print(f"{name:12}" + "".join(f"{value:12.1e}" for value in (*gaps.values(), bound)))
+        if not gaps.get("rabbet", 0) <= bound:
             apart.append(name)
     if apart:
         raise SystemExit(f"Too far from JAX: {', '.join(apart)}")

@@ -92,7 +92,7 @@ def _choose(executor: str | None, setting: str | None, place: str | None) -> Tar
 
 
 def choose(executor: str | None = None) -> Target:
-    """`executor` comes first, then a `device` block, then RABBET_EXECUTOR, then the best there is."""
+    """`executor` comes first, then a `device` block, then RABBET_EXECUTOR, then the fastest."""
     key = (executor, os.environ.get("RABBET_EXECUTOR"), context.place)
     if (target := machine.targets.get(key)) is None:
         with device_lock:

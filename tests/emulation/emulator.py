@@ -63,7 +63,7 @@ class Module:
     def launch(self, name, blocks, threads, arguments, memories):
         """Run a kernel twice, with blocks and threads in both orders, which must agree.
 
-        `arguments` are the bytes of each parameter, and `memories` is all that the kernel may touch.
+        `arguments` are the bytes of each parameter, and `memories` is all that it may touch.
         """
         values = [np.frombuffer(argument, "uint8") for argument in arguments]
         pointers = np.array([value.ctypes.data for value in values], "uint64")

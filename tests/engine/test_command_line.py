@@ -44,6 +44,6 @@ def test_check_reaches_every_primitive(monkeypatch):
 
 
 def test_info_reports_a_missing_compiler_in_one_line():
-    script = "import runpy, sys; sys.argv[1:] = ['info']; runpy.run_module('rabbet', run_name='__main__')"
+    script = "import sys, rabbet.__main__ as cli; sys.exit(cli.main(['info']))"
     done = run_python(script, check=False, RABBET_EXECUTOR="c", CC="no-such-compiler")
     assert done.returncode == 1 and len(done.stderr.splitlines()) == 1

@@ -147,7 +147,7 @@ class Trainer(BaseTrainer):
         logs: Logs = {}
         flag = "stop_training" if mode == "train" else "stop_evaluating"
         is_watched = _watches_batches(hooks, mode)
-        # Reading a batch's logs makes the host wait for a GPU, so that happens only if someone will.
+        # Reading a batch's logs makes the host wait for a GPU, so it is done only on demand.
         with contextlib.nullcontext() if is_watched else running_ahead():
             for first, last, data in batches:
                 if is_watched:

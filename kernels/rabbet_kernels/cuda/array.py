@@ -29,6 +29,7 @@ class Gpu:
     @contextlib.contextmanager
     def in_use(self) -> Iterator[Driver]:
         with device_lock, self.driver.active():
+            self.status.take_over()
             yield self.driver
 
     def write(self, target: int, value: Storage) -> None:

@@ -64,7 +64,7 @@ class CudaDevice(Device):
         }
 
     def _try_a_kernel(self) -> None:
-        """CuPy imports even where it cannot compile, and that must show before a model depends on it."""
+        """CuPy imports even where it cannot compile, which must show before a model needs it."""
         source, target = View.fresh((3,), "int32"), View.fresh((3,), "float32")
         plan = Plan(self.specialize(Loop.copy(source, target)), [], [source], [target], Buffer(0))
         (result,) = self.load(plan, is_step=False).run([np.arange(3, dtype=np.int32)])

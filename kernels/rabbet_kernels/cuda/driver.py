@@ -17,7 +17,7 @@ from rabbet_kernels.errors import DeviceError
 
 
 def find_gpus() -> tuple[int, int]:
-    """The number of GPUs and the driver's major CUDA version, without the cost of importing CuPy."""
+    """The number of GPUs and the driver's major CUDA version, without importing CuPy."""
     try:
         library = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -101,7 +101,7 @@ class Driver:
             self._runtime.memcpyAsync(target, source, nbytes, kind, self._stream.ptr)
 
     def upload(self, target: int, array: Array) -> None:
-        """Ordinary memory may be reused at once. Pinned memory is read when the copy's turn comes."""
+        """Ordinary memory may be reused at once. Pinned memory is read when its turn comes."""
         array = np.require(array, requirements="C")
         self._copy(target, array.ctypes.data, array.nbytes, self._runtime.memcpyHostToDevice)
 

@@ -1,4 +1,4 @@
-"""Writes the CUDA of a fused loop. Sizes, strides and constants stay out of it, so it is reusable."""
+"""Writes the CUDA of a fused loop. Sizes, strides and constants stay out, so it is reusable."""
 
 import functools
 from typing import NamedTuple

@@ -52,7 +52,7 @@ class Staging:
 
 
 class CudaProgram(Program):
-    """Runs a plan on its inputs where they lie. That suits an eager op, which has new ones each time."""
+    """Runs a plan on its inputs where they lie, which suits an eager op."""
 
     def __init__(self, plan: Plan, gpu: Gpu, arena: Arena[Allocation]) -> None:
         self._plan, self._gpu, self._arena = plan, gpu, arena
@@ -87,6 +87,8 @@ class CudaProgram(Program):
             self._execute(inputs, arena.address, results.address)
             if wait and self._can_fail:
                 self._gpu.status.wait()
+            elif self._can_fail:
+                self._gpu.status.leave_unchecked()
         return [
             CudaArray(self._gpu, results.at(offset), view.shape, NUMPY[view.dtype])
             for view, offset in zip(self._plan.results, self._results.offsets.values())
@@ -100,7 +102,7 @@ class CudaProgram(Program):
 
 
 class CapturedProgram(CudaProgram):
-    """Keeps its inputs and results at fixed places after the arena, so that graphs can be replayed."""
+    """Keeps its inputs and results at fixed places after the arena, so graphs can be replayed."""
 
     def __init__(self, plan: Plan, gpu: Gpu, arena: Arena[Allocation], staging: Staging) -> None:
         super().__init__(plan, gpu, arena)

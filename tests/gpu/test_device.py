@@ -3,6 +3,7 @@
 import pickle
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -116,6 +117,17 @@ def test_a_product_queued_behind_a_bad_index_writes_no_state(gpu):
     np.testing.assert_array_equal(v, np.zeros((5, 5)))
 
 
+def test_a_late_error_goes_to_the_thread_that_caused_it(gpu):
+    v = rabbet.Variable(0.0)
+    step = rabbet.jit(lambda x, i: v.assign_add(x[i]))
+    results = []
+    with pytest.raises(rabbet.BoundsError), devices.running_ahead(), ThreadPoolExecutor() as pool:
+        step(np.ones(3), np.int32(3))
+        results.append(pool.submit(lambda: (rabbet.tensor(normal(40)) + 1).numpy()).result())
+        step(np.ones(3), np.int32(0))
+    assert_close([*results, v], [normal(40) + 1, 0])
+
+
 def test_an_eager_op_runs_on_the_gpu_and_raises_at_once(gpu):
     x = rabbet.tensor(normal(5, 7)) * 2
     assert (x.device, (rabbet.tensor(2) * 3).device) == ("gpu:0", "cpu")
@@ -161,7 +173,7 @@ def test_a_second_gpu(gpu):
         y = rabbet.jit(lambda x: x * 2)(x)
     assert (x.device, y.device, (x + y).device) == ("gpu:0", "gpu:1", "gpu:0")
     assert_close(x + y, 3 * normal(40) + 3)
-    with pytest.raises(ValueError, match="no device 'gpu:2'. There is: gpu:0, gpu:1, cpu:0"):
+    with pytest.raises(ValueError, match=r"no device 'gpu:2'\. There is: gpu:0, gpu:1, cpu:0"):
         keras.device("gpu:2")
 
 
