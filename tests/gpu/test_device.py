@@ -23,9 +23,9 @@ IN_ORDER = {"batch_size": 2, "shuffle": False, "verbose": 0}
 
 
 def text_model():
+    keras.utils.set_random_seed(0)  # Initializers draw their seeds when a layer is made.
     stack = [layers.Embedding(53, 4, name="words"), layers.Flatten(), layers.Dense(1)]
     with keras.device("cpu"):
-        keras.utils.set_random_seed(0)
         model = keras.Sequential([keras.Input((3,), dtype="int32"), *stack])
     model.compile("adam", "mse")
     return model

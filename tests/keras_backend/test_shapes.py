@@ -56,13 +56,14 @@ def window_layers(draw):
         options["output_padding"] = tuple(draw(st.integers(0, s - 1)) for s in options["strides"])
     arguments = (size,) if "Pooling" in name or "Depthwise" in name else (3, size)
     shape = (2, *draw(st.tuples(*[st.integers(1, 11)] * (rank + 1))))
-    return getattr(layers, name)(*arguments, **options), shape
+    return name, arguments, options, shape
 
 
 @settings(max_examples=400)
 @given(window_layers())
 def test_window_layers_compute_the_shape_that_keras_declares(case):
-    layer, shape = case
+    name, arguments, options, shape = case
+    layer = getattr(layers, name)(*arguments, **options)
     try:
         declared = layer.compute_output_shape(shape)
     except ValueError:

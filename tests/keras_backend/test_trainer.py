@@ -241,7 +241,7 @@ def test_a_layer_that_needs_values_runs_eagerly_after_one_warning():
 
 
 def test_nested_inputs_and_outputs(mode):
-    inputs = {"a": keras.Input((3,)), "b": keras.Input((1,))}
+    inputs = {"a": keras.Input((3,), name="a"), "b": keras.Input((1,), name="b")}
     model = keras.Model(
         inputs, {"sum": inputs["a"] + inputs["b"], "pair": [inputs["b"] * 2, inputs["a"]]}
     )
