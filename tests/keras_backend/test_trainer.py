@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from keras import layers, ops
 
+import oracles
 import rabbet
 from helpers import assert_close, normal
 
@@ -56,6 +57,8 @@ class Dataset(keras.utils.PyDataset):
 
 SOURCES = {
     "arrays": lambda: {"x": X, "y": Y, "batch_size": 4},
+    "lists": lambda: {"x": X.tolist(), "y": Y[:, 0].tolist(), "batch_size": 4},
+    "generated lists": lambda: {"x": ((X[rows], Y[rows].tolist()) for rows in BATCHES)},
     "tensors": lambda: {"x": ops.array(X), "y": ops.array(Y), "batch_size": 4},
     "pandas": lambda: {
         "x": pd.DataFrame(X.astype("float64")),
@@ -247,6 +250,20 @@ def test_nested_inputs_and_outputs(mode):
     )
     model.compile(**mode)
     assert_close(model.predict({"a": X, "b": Y}, **QUIET), {"sum": X + Y, "pair": [2 * Y, X]})
+
+
+def test_a_list_is_several_inputs_only_for_a_model_that_has_several():
+    a, b = keras.Input((2,)), keras.Input((2,))
+    assert keras.Model(a, a * 2).predict_on_batch([[1, 2], [3, 4]]).tolist() == [[2, 4], [6, 8]]
+    assert keras.Model([a, b], a + b).predict_on_batch([[[1, 2]], [[3, 4]]]).tolist() == [[4, 6]]
+
+
+def test_a_stateful_rnn_carries_its_state_between_batches(mode):
+    rnn = layers.LSTM(2, stateful=True)
+    model, x = keras.Sequential([keras.Input(batch_shape=(2, 3, 3)), rnn]), normal(2, 6, 3)
+    model.compile(**mode)
+    model.predict_on_batch(x[:, :3])
+    assert_close(model.predict_on_batch(x[:, 3:]), oracles.lstm(x, *rnn.get_weights())[1][0])
 
 
 def test_a_step_is_one_call_into_c(monkeypatch):

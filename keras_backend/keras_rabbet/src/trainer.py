@@ -16,13 +16,13 @@ from keras.src.trainers.data_adapters.data_adapter_utils import (
     class_weight_to_sample_weights,
     unpack_x_y_sample_weight,
 )
-from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
 from keras.src.trainers.epoch_iterator import EpochIterator
 from keras.src.trainers.trainer import BaseTrainer
 from keras.src.utils.python_utils import pythonify_logs
 from keras.src.utils.traceback_utils import filter_traceback
 
 import rabbet
+from keras_rabbet.src.batches import concatenate, first_batch, with_arrays
 from keras_rabbet.src.ops.core import gradients_of
 from keras_rabbet.src.step import Step
 from rabbet.devices import running_ahead
@@ -30,22 +30,6 @@ from rabbet.devices import running_ahead
 Logs = dict[str, Any]
 
 _last = operator.itemgetter(-1)
-
-
-def _concatenate(batches: list[Any]) -> Any:
-    """Nests of per-batch outputs as one nest of arrays."""
-
-    def join(*parts: Any) -> Any:
-        if parts[0] is None:
-            return None
-        arrays = [np.asarray(part) for part in parts]
-        return np.concatenate(arrays) if arrays[0].ndim else np.stack(arrays)
-
-    return tree.map_structure(join, *batches)
-
-
-def _as_tensors(data: Any) -> Any:
-    return tree.map_structure(rabbet.tensor, data, none_is_leaf=False)
 
 
 def _watches_batches(hooks: CallbackList, mode: str) -> bool:
@@ -56,16 +40,6 @@ def _watches_batches(hooks: CallbackList, mode: str) -> bool:
         for callback in hooks.callbacks
         for name in names
     )
-
-
-def _first_batch(adapter: Any) -> Any:
-    """A look at the data that takes nothing from the first epoch."""
-    if isinstance(adapter, PyDatasetAdapter) and adapter.num_batches != 0:
-        # Through its workers, whatever they had fetched ahead would open that epoch.
-        return adapter._standardize_batch(adapter.py_dataset[0])
-    for batch in adapter.get_numpy_iterator():
-        return batch
-    raise ValueError("The model needs at least one sample, but `x` holds none.")
 
 
 class Trainer(BaseTrainer):
@@ -122,16 +96,22 @@ class Trainer(BaseTrainer):
 
     def make_predict_function(self, force: bool = False) -> Any:
         if force or self.predict_function is None:
-            self.predict_function = Step(self, "predict_step", _concatenate)
+            self.predict_function = Step(self, "predict_step", concatenate)
         return self.predict_function
 
-    def _batches(self, x: Any, **options: Any) -> EpochIterator:
-        return EpochIterator(x, steps_per_execution=self.steps_per_execution, **options)
+    def _batches(
+        self, x: Any, y: Any = None, sample_weight: Any = None, **options: Any
+    ) -> EpochIterator:
+        data = with_arrays(self, (x, y, sample_weight))
+        return EpochIterator(*data, steps_per_execution=self.steps_per_execution, **options)
+
+    def _build_on(self, batch: Any) -> None:
+        tensors = tree.map_structure(rabbet.tensor, with_arrays(self, batch), none_is_leaf=False)
+        self._symbolic_build(data_batch=tensors)
 
     def _build_for(self, batches: EpochIterator) -> None:
         if any(self._get_unbuilt_components()):
-            batch = _first_batch(batches.data_adapter)
-            self._symbolic_build(data_batch=_as_tensors(batch))
+            self._build_on(first_batch(batches.data_adapter))
         batches.reset()
 
     def _callback_list(
@@ -185,7 +165,7 @@ class Trainer(BaseTrainer):
             epochs = limit
         if validation_split and validation_data is None:
             (x, y, sample_weight), validation_data = array_slicing.train_validation_split(
-                (x, y, sample_weight), validation_split
+                with_arrays(self, (x, y, sample_weight)), validation_split
             )
         batches = self._batches(
             x,
@@ -302,11 +282,11 @@ class Trainer(BaseTrainer):
         hooks.on_predict_end()
         if not outputs:
             raise ValueError("predict() needs at least one sample, but `x` holds none.")
-        return _concatenate(outputs)
+        return concatenate(outputs)
 
     def _run_once(self, make_function: Callable[[], Any], data: Any, return_dict: bool) -> Any:
-        data = _as_tensors(data)
-        self._symbolic_build(data_batch=data)
+        if any(self._get_unbuilt_components()):
+            self._build_on(data)
         function = make_function()
         self.reset_metrics()
         logs = pythonify_logs(function([data]))
