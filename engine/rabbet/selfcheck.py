@@ -160,7 +160,8 @@ def run(executor: str) -> Iterator[tuple[str, float, bool]]:
     """For each probe: its name, its largest error, and whether that is small enough."""
     for name, probe in PROBES.items():
         function, inputs = prepare(probe)
-        expected = optree.tree_leaves(rb.jit(function, executor="numpy")(*inputs))
+        with rb.device("cpu"):  # Eager ops there are the reference kernels.
+            expected = optree.tree_leaves(function(*inputs))
         compiled = rb.jit(function, executor=executor)
         # On a GPU the first call runs directly, and the second from a captured graph.
         results = [optree.tree_leaves(compiled(*inputs)) for _ in range(2)]
