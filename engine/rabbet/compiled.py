@@ -15,7 +15,7 @@ from rabbet.context import context
 from rabbet.executors import Runner, Traced, make_runner
 from rabbet.graph import Graph
 from rabbet.ops.creation import host_array, tensor
-from rabbet.state import Cell, transaction
+from rabbet.state import transaction
 from rabbet.tensors import Spec, Tensor
 from rabbet.trace import tracing
 from rabbet_kernels.device import Storage
@@ -71,9 +71,8 @@ def _static_key(leaf: Any) -> Hashable:
 
 class _Entry(NamedTuple):
     run: Runner
-    arguments: _Template
+    arguments: _Template  # Keeps alive the leaves whose ids are in the key.
     results: _Template
-    cells: tuple[Cell, ...]
 
 
 class Compiled:
@@ -128,7 +127,7 @@ class Compiled:
             if (entry := self._entries.get(key)) is None:
                 specs = [Spec(array.shape, NAMES[array.dtype]) for array in arrays]
                 traced, results = self._trace(arguments, specs)
-                entry = _Entry(make_runner(traced, target), arguments, results, traced.cells)
+                entry = _Entry(make_runner(traced, target), arguments, results)
                 self._entries[key] = entry
                 while len(self._entries) > MAX_TRACES:
                     self._entries.popitem(last=False)

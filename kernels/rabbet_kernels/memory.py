@@ -42,6 +42,10 @@ class Cursor(Buffer):
         self.sequence = sequence
 
     @property
+    def bytes_per_turn(self) -> int:
+        return self.sequence.strides[0] * ITEMSIZE[self.sequence.dtype]
+
+    @property
     def item(self) -> View:
         return View(self, self.sequence.dtype, self.sequence.shape[1:], self.sequence.strides[1:])
 

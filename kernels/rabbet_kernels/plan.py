@@ -12,7 +12,7 @@ from rabbet_kernels.memory import Buffer, Cursor, View
 
 @dataclass(eq=False)
 class Step:
-    """What the memory planner knows of any step. Devices subclass it for their launches."""
+    """What the memory planner knows of any step."""
 
     reads: tuple[View, ...]
     writes: tuple[View, ...]
@@ -84,6 +84,23 @@ class Call(Step):
     @property
     def may_fail(self) -> bool:
         return True
+
+
+@dataclass(eq=False, kw_only=True)
+class KernelStep(Step):
+    """One launch of a device's kernel."""
+
+    pointwise: bool = False
+    # For a kernel that can fail: the call whose reference kernel raises the error.
+    checks: Call | None = None
+
+    @property
+    def may_fail(self) -> bool:
+        return self.checks is not None
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.pointwise
 
 
 @dataclass(eq=False)

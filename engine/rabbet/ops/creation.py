@@ -102,7 +102,9 @@ def tensor(value: Any, dtype: Any = None) -> Tensor:
         x = rabbet.stack([tensor(item, name) for item in value] if name else value)
     else:
         array = host_array(value, name)
-        is_own = array.base is None and not hasattr(value, "__array__")
+        # Any other kind of array may hand NumPy memory that it goes on using.
+        is_plain = isinstance(value, np.ndarray) or not hasattr(value, "__array__")
+        is_own = is_plain and array is not value and array.base is None
         return Tensor.holding(array if is_own else array.copy())
     return x if name is None or name == x.dtype else _cast(x, dtype=name)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rabbet_kernels.cpu.cache import Source
 from rabbet_kernels.expansion import ceil_div
-from rabbet_kernels.plan import Call, Step
+from rabbet_kernels.plan import KernelStep
 
 # Roughly the elements that a task must handle to be worth handing to another thread.
 TASK_ELEMENTS = 1 << 14
@@ -26,23 +26,12 @@ class Kernel(NamedTuple):
 
 
 @dataclass(eq=False)
-class Launch(Step):
+class Launch(KernelStep):
     """The kernel gets the address of each read, then of each write, and `args`."""
 
     kernel: Kernel
     args: Sequence[int]
     tasks: int = 1
-    pointwise: bool = False
-    # For a kernel that can fail: the call whose reference kernel raises the error.
-    checks: Call | None = None
-
-    @property
-    def may_fail(self) -> bool:
-        return self.checks is not None
-
-    @property
-    def is_pointwise(self) -> bool:
-        return self.pointwise
 
 
 def library_kernel(file: str, name: str, dtype: str, *flags: str, **macros: int) -> Kernel:

@@ -114,8 +114,8 @@ class _Encoder:
         body = len(self.table)
         self.encode(repeat.body)
         for cursor in repeat.cursors:
-            stride = cursor.sequence.strides[0] * ITEMSIZE[cursor.sequence.dtype]
-            self.table += [Opcode.SET, self.slots[cursor], self.slots[cursor], stride]
+            slot = self.slots[cursor]
+            self.table += [Opcode.SET, slot, slot, cursor.bytes_per_turn]
         self.table += [Opcode.SET, counter, counter, -1]
         self.table[body - 1] = len(self.table)
         if isinstance(repeat.turns, int):

@@ -14,7 +14,7 @@ from rabbet_kernels.expansion import ceil_div
 from rabbet_kernels.expressions import indent
 from rabbet_kernels.memory import View
 from rabbet_kernels.naming import digest
-from rabbet_kernels.plan import Call, Step
+from rabbet_kernels.plan import Call, KernelStep
 
 BLOCK_THREADS = 256
 MAX_BLOCKS = 1 << 16  # Past this, each thread takes several elements.
@@ -31,23 +31,12 @@ class Kernel(NamedTuple):
 
 
 @dataclass(eq=False)
-class Launch(Step):
+class Launch(KernelStep):
     """The kernel gets the address of each read and each write, `words` and the device's status."""
 
     kernel: Kernel
     words: Sequence[int]
     blocks_in_grid: int
-    pointwise: bool = False
-    # For a kernel that can fail: the call whose reference kernel raises the error.
-    checks: Call | None = None
-
-    @property
-    def may_fail(self) -> bool:
-        return self.checks is not None
-
-    @property
-    def is_pointwise(self) -> bool:
-        return self.pointwise
 
 
 def blocks_for(threads: int) -> int:

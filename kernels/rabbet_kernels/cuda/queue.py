@@ -10,7 +10,7 @@ from rabbet_kernels import reference
 from rabbet_kernels.cuda.array import Gpu
 from rabbet_kernels.cuda.launch import Launch
 from rabbet_kernels.cuda.products import Gemm
-from rabbet_kernels.dtypes import ITEMSIZE, NUMPY, Array
+from rabbet_kernels.dtypes import NUMPY, Array
 from rabbet_kernels.memory import Buffer, View
 from rabbet_kernels.plan import Branch, Call, Repeat, Step, walk
 
@@ -90,8 +90,7 @@ class Queue:
         starts = [self._address(cursor.sequence) for cursor in step.cursors]
         for turn in range(step.turns):
             for cursor, start in zip(step.cursors, starts):
-                stride = cursor.sequence.strides[0] * ITEMSIZE[cursor.sequence.dtype]
-                self._bases[cursor] = start + turn * stride
+                self._bases[cursor] = start + turn * cursor.bytes_per_turn
             self._run_block(step.body, use_graphs and not step.cursors)
 
     def _run_on_numpy(self, call: Call) -> None:
