@@ -68,3 +68,17 @@ def executor(request, monkeypatch):
         monkeypatch.setattr(Primitive, "evaluate", Primitive._run_on_numpy)
     monkeypatch.setenv("RABBET_EXECUTOR", request.param)
     return request.param
+
+
+@pytest.fixture
+def float64():
+    """Keras in its 64-bit mode, with float64 as its default float."""
+    import keras
+
+    keras.config.set_x64_mode("explicit_x64")
+    keras.config.set_floatx("float64")
+    keras.config.set_dtype_policy("float64")
+    yield
+    keras.config.set_x64_mode("off")
+    keras.config.set_floatx("float32")
+    keras.config.set_dtype_policy("float32")

@@ -6,12 +6,15 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import optree
+import scipy.linalg
 
 import oracles
 import rabbet as rb
 from helpers import normal
 from rabbet import nn, random, special
-from rabbet.ops import creation, elementwise, linalg
+from rabbet.ops import creation, elementwise, fourier, linalg
+from rabbet.recompute import remat
 
 
 class Case(NamedTuple):
@@ -38,8 +41,7 @@ DIVISORS = np.array([1, -1, 2, -2, 3, -3, 5, -7, 0, 9, 4], "int32")
 IDS, MASK = np.array([[2, 0, 2], [1, 2, -1]]), np.array([[1, 1, 0, 1], [0, 1, 1, 0]], bool)
 IMAGES, TIES = normal(2, 5, 4, 3), np.array([[3, 1, 3, 0, 1], [2, 2, 2, 5, 5]], "float32")
 QUERY, KEY, VALUE = normal(2, 3, 4, 2), normal(2, 4, 2, 2), normal(2, 4, 2, 3)
-SEQUENCE = normal(2, 4, 3)
-COMPLEX = (A + 1j * B).astype("complex64")
+SEQUENCE, SQUARE = normal(2, 4, 3), normal(3, 3)
 
 
 def numpy_update(x, indices, values, add):
@@ -98,8 +100,33 @@ def gamma_by_integration(a, x):
     return np.trapezoid(integrand, t, axis=0) / np.vectorize(math.gamma)(a)
 
 
-def unsigned_r(qr, x):
-    return abs(qr(x)[1])
+def factors_case(name, x, *numpy_args):
+    """Factors are unique only up to signs, which squaring removes."""
+    return Case(
+        lambda x: [y * y for y in getattr(linalg, name)(x)],
+        lambda x: [y * y for y in getattr(np.linalg, name)(x, *numpy_args)],
+        [x],
+    )
+
+
+def symmetric(x):
+    return x @ x.T + np.eye(len(x), dtype="float32")
+
+
+def on_symmetric(name):
+    def call(module, x):
+        return [y * y for y in optree.tree_leaves(getattr(module, name)(symmetric(x)))]
+
+    return Case(partial(call, linalg), partial(call, np.linalg), [SQUARE])
+
+
+def spectrum(fft, a, b):
+    z = fft(a + 1j * b)
+    return z.real, z.imag
+
+
+def block(m, x, w):
+    return m.tanh(m.tanh(x * w) * w)
 
 
 CASES = {
@@ -127,10 +154,9 @@ CASES = {
     "erfinv": Case(lambda x: special.erfinv(rb.erf(x)), lambda x: x, [UNIT]),
     "gammainc": Case(special.gammainc, gamma_by_integration, [POSITIVE + 1, 3 * abs(B)], order=1),
     "complex": Case(
-        lambda z: (abs(z), elementwise.imag(z), elementwise.conjugate(z) * z),
-        lambda z: (abs(z), z.imag, z.conj() * z),
-        [COMPLEX],
-        order=0,
+        lambda a, b: elementwise.imag(rb.exp(elementwise.conjugate(a + 1j * b)) * abs(b + 1j * a)),
+        lambda a, b: (np.exp(a - 1j * b) * abs(b + 1j * a)).imag,
+        [A, B],
     ),
     "bitcast": Case(
         lambda x: creation.bitcast(x, dtype="int32"), lambda x: x.view("int32"), [A], 0
@@ -176,7 +202,15 @@ CASES = {
     "vector matmul": same(lambda m, v, x: (v @ x.T, x @ v, v @ v), ROW, A),
     "integer matmul": named("matmul", INTS, INTS.T, order=0),
     "einsum": same(lambda m, a, b: m.einsum("btnh,bsnh->bnts", a, b), QUERY, QUERY[:, :2]),
-    "qr": Case(partial(unsigned_r, linalg.qr), partial(unsigned_r, np.linalg.qr), [A.T], order=0),
+    "qr": factors_case("qr", CUBE[0].T),
+    "svd": factors_case("svd", CUBE[0], False),
+    **{name: on_symmetric(name) for name in ("cholesky", "eigh", "inv", "det", "slogdet")},
+    "pinv": Case(lambda x: linalg.pinv(x, 1e-6), np.linalg.pinv, [CUBE[0]]),
+    "eig": Case(
+        lambda x: abs(linalg.eig(x)[0]).sum(), lambda x: abs(np.linalg.eigvals(x)).sum(), [SQUARE]
+    ),
+    "lu": Case(lambda x: linalg.lu(x)[0], lambda x: scipy.linalg.lu_factor(x)[0], [SQUARE]),
+    "fft": Case(fourier.fft, partial(spectrum, np.fft.fft), [A, B]),
     # The known answer for a zero key and counter, from Random123's test vectors.
     "philox": Case(
         lambda key: random.bits(key, 4),
@@ -192,6 +226,11 @@ CASES = {
     ),
     "scan": Case(
         lambda x, w: rb.scan(lambda c, _: (rb.tanh(c * w), None), x, length=3)[0], looped, [A, ROW]
+    ),
+    "remat": Case(
+        remat(lambda x, w: nn.softmax(remat(block)(rb, x, w))),
+        lambda x, w: oracles.softmax(block(np, x, w)),
+        [A, ROW],
     ),
     "while_loop": Case(counted_loop, looped, [A, ROW]),
     # Networks

@@ -7,15 +7,15 @@ from typing import Any
 import optree
 
 from rabbet.context import context
+from rabbet.dtypes import INEXACT
 from rabbet.errors import shape_error
 from rabbet.graph import Graph
-from rabbet.ops.creation import ones_like, tensor
+from rabbet.ops.creation import ones_like, tensor, zeros_like
 from rabbet.primitive import Alias, Gradients, identity, same_spec
 from rabbet.tape import is_tracked, recording
 from rabbet.tensors import Spec, Tensor
 from rabbet.trace import tracing
 from rabbet.variable import Variable
-from rabbet_kernels.dtypes import FLOATS
 
 Pullback = Callable[..., Gradients]
 
@@ -25,7 +25,8 @@ _stop_gradient = Alias("stop_gradient", same_spec)
 def stop_gradient(x: Any) -> Tensor:
     """`x`, treated as a constant by differentiation."""
     x = tensor(x)
-    return _stop_gradient(x) if x.is_traced or is_tracked(x) else x
+    varies = x.is_traced or is_tracked(x) or (context.trace is not None and context.trace.varies(x))
+    return _stop_gradient(x) if varies else x
 
 
 def differentiate(
@@ -33,7 +34,7 @@ def differentiate(
 ) -> tuple[Tensor, Any, list[Tensor]]:
     """Run a function that returns a scalar and anything else. Return both, and the gradients."""
     for source in sources:
-        if source.dtype not in FLOATS:
+        if source.dtype not in INEXACT:
             raise TypeError(f"grad: only floats have gradients, but an argument is {source.spec}.")
     with recording(sources) as tape:
         value, auxiliary = function()
@@ -111,6 +112,24 @@ def pull_back_through(
     return tape.gradients(zip(outputs, grads), sources)
 
 
+def push_forward(
+    function: Callable[[Sequence[Tensor]], Sequence[Tensor]],
+    inputs: Sequence[Tensor],
+    tangents: Sequence[Tensor],
+) -> list[Tensor]:
+    """How the outputs move as the inputs move along `tangents`.
+
+    A pullback is linear in what it is given, so its own pullback is this forward derivative.
+    """
+    inputs = [identity(x) for x in inputs]
+    with recording(inputs) as tape:
+        outputs = function(inputs)
+    upstream = [identity(zeros_like(y)) for y in outputs]
+    with recording(y for y in upstream if y.dtype in INEXACT) as transposed:
+        grads = tape.gradients(zip(outputs, upstream), inputs)
+    return transposed.gradients(zip(grads, tangents), upstream)
+
+
 def spread(wanted: Sequence[bool], grads: Sequence[Tensor]) -> Gradients:
     """`grads` at the wanted positions, and None at the others."""
     remaining = iter(grads)
@@ -134,7 +153,7 @@ def _custom_pullback(
 
 
 # Its inputs are the results, the arguments that they depend on, and what else the rule reads.
-_custom = Alias("custom_gradient", _custom_shape, pullback=_custom_pullback)
+custom_primitive = Alias("custom_gradient", _custom_shape, pullback=_custom_pullback)
 
 
 def _replay_rule(graph: Graph, wanted: Sequence[bool], *inputs: Tensor) -> Gradients:
@@ -149,8 +168,8 @@ def with_gradient(
     Higher derivatives come from differentiating the rule, through the tensors it closes over.
     """
     residuals: list[Tensor] = []
-    if context.trace is not None and context.trace.outer is not None:
-        # A sub-graph is differentiated after its trace has ended, when the closure is no good.
+    if context.is_replayed:
+        # A replay makes new tensors, which the closure would not see.
         with tracing() as trace:
             upstream = [trace.placeholder(x.spec) for x in results]
             found = rule(*upstream)
@@ -162,7 +181,7 @@ def with_gradient(
     elif not context.tapes:
         return results
     params = {"counts": (len(results), len(arguments)), "rule": rule}
-    return _custom.bind([*results, *arguments, *residuals], params)
+    return custom_primitive.bind([*results, *arguments, *residuals], params)
 
 
 def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callable[..., Any]:

@@ -134,7 +134,7 @@ class Compiled:
             return entry
 
     def _trace(self, arguments: _Template, specs: Sequence[Spec]) -> tuple[Traced, _Template]:
-        with tracing() as trace:
+        with tracing(is_replayed=False) as trace:
             placeholders = [trace.placeholder(spec) for spec in specs]
             args, kwargs = arguments.fill(placeholders)
             results, data = _take_apart(self._function(*args, **kwargs), _is_result)

@@ -21,6 +21,11 @@ class _Context(threading.local):
     runs_ahead: bool = False  # See `devices.running_ahead`.
     layer: str = ""  # The path of the layer that is running, for errors and printed graphs.
 
+    @property
+    def is_replayed(self) -> bool:
+        """Whether what runs now will be applied again from a graph, maybe under a later tape."""
+        return any(part.is_replayed for part in (self.trace, *self.tapes) if part is not None)
+
     @contextlib.contextmanager
     def using(self, **settings: Any) -> Iterator[None]:
         previous = {name: getattr(self, name) for name in settings}

@@ -13,6 +13,8 @@ from rabbet_kernels.dtypes import COMPLEX, FLOAT8, FLOATS, HALVES, INTEGERS, NAM
 
 NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
 OF_PYTHON_TYPE = {bool: "bool", int: "int32", float: "float32", complex: "complex64"}
+REAL_OF = {"complex64": "float32", "complex128": "float64"}
+COMPLEX_OF = {part: whole for whole, part in REAL_OF.items()}
 INEXACT = frozenset(FLOATS + COMPLEX)
 
 _KINDS = (("bool",), INTEGERS, FLOATS, COMPLEX)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -29,6 +29,9 @@ class Node(NamedTuple):
     params: Mapping[str, Any]
     outputs: tuple[Value, ...]
     layer: str
+
+    def apply(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self.primitive.bind(inputs, self.params)
 
     @property
     def subgraphs(self) -> tuple[Graph, ...]:
@@ -55,7 +58,9 @@ class Graph:
         readers: dict[Value, Node | None] = {x: node for node in self.nodes for x in node.inputs}
         return readers | dict.fromkeys(self.outputs)
 
-    def replay(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def replay(
+        self, inputs: Sequence[Tensor], apply: Callable[[Node, list[Tensor]], Any] = Node.apply
+    ) -> list[Tensor]:
         """Apply every node again: eagerly, or into whatever trace and tapes are active."""
         tensors = dict(zip(self.inputs, inputs, strict=True))
 
@@ -65,7 +70,7 @@ class Graph:
         with context.using(layer=context.layer):
             for node in self.nodes:
                 context.layer = node.layer
-                results = node.primitive.bind([lookup(x) for x in node.inputs], node.params)
+                results = apply(node, [lookup(x) for x in node.inputs])
                 tensors.update(zip(node.outputs, results))
                 for value in node.inputs:
                     if self._last_reader[value] is node:

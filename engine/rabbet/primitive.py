@@ -10,7 +10,6 @@ from typing import Any
 import rabbet
 from rabbet import devices
 from rabbet.context import context
-from rabbet.errors import BoundsError
 from rabbet.tensors import TINY, Spec, Tensor
 from rabbet_kernels import reference
 from rabbet_kernels.memory import View
@@ -29,7 +28,8 @@ class Primitive:
 
     `gradients` has a rule for each leading input, or None where the op is flat in that input.
     An op whose gradients are best found together has `pullback` instead, called as
-    `pullback(wanted, output_gradients, outputs, inputs, **params)`.
+    `pullback(wanted, output_gradients, outputs, inputs, **params)`. An op `is_stacked` if one more
+    leading axis on every input gives one more on every output, with the same params.
     """
 
     name: str
@@ -37,6 +37,7 @@ class Primitive:
     gradients: Sequence[GradientRule | None] = ()
     pullback: Callable[..., Gradients] | None = None
     can_raise: bool = False
+    is_stacked: bool = False
 
     def __post_init__(self) -> None:
         PRIMITIVES[self.name] = self
@@ -54,7 +55,8 @@ class Primitive:
         if trace is None:
             outputs = self.evaluate(inputs, params, specs)
         else:
-            outputs = self.fold(inputs, params, specs) or trace.record(self, inputs, params, specs)
+            outputs = [] if any(map(trace.varies, inputs)) else self.fold(inputs, params, specs)
+            outputs = outputs or trace.record(self, inputs, params, specs)
         for tape in context.tapes:
             tape.record(self, inputs, params, outputs)
         return outputs
@@ -75,12 +77,12 @@ class Primitive:
         return [Tensor.holding(array) for array in arrays]
 
     def fold(self, inputs: Sequence[Tensor], params: Params, specs: list[Spec]) -> list[Tensor]:
-        """The outputs if they are better computed than traced, else an empty list."""
-        if any(x.is_traced for x in inputs) or not _are_tiny(specs):
+        """The outputs of constant inputs, if better computed than traced, else an empty list."""
+        if not _are_tiny(specs):
             return []
         try:
             return self._run_on_numpy(inputs, params, specs)
-        except BoundsError:
+        except ValueError:
             return []  # This may be a branch that never runs. If it does, the graph raises.
 
     @property

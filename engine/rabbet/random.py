@@ -4,15 +4,18 @@ Every executor draws the same Philox bits, and the distributions are element-wis
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
+from rabbet.autodiff import pull_back_through, stop_gradient, with_gradient
+from rabbet.control.while_loop import while_loop
 from rabbet.errors import shape_error
 from rabbet.ops import elementwise as ops
 from rabbet.ops.arguments import as_shape
-from rabbet.ops.creation import cast, promote
+from rabbet.ops.creation import cast, ones_like, promote, zeros, zeros_like
 from rabbet.ops.shapes import reshape, unstack
 from rabbet.primitive import Primitive
-from rabbet.special import rough_erfinv
+from rabbet.special import gammainc, log_factorial, rough_erfinv
 from rabbet.tensors import Spec, Tensor
 from rabbet_kernels.dtypes import Shape
 
@@ -59,3 +62,65 @@ def integers(key: Tensor, shape: Shape, low: Any, high: Any) -> Tensor:
     low, high = promote(cast(low, "int64"), cast(high, "int64"))
     width = cast(ops.maximum(high - low, 1), "uint64")
     return low + cast(ops.fmod(upper << 32 | lower, width), "int64")
+
+
+def split(key: Tensor, count: int) -> list[Tensor]:
+    """That many new keys."""
+    return unstack(bits(key, (count, 2)))
+
+
+def _gamma_above_one(key: Tensor, alpha: Tensor) -> Tensor:
+    """By Marsaglia and Tsang's rejection, which accepts over 95% of its tries."""
+    centre = alpha - 1 / 3
+
+    def attempt(carry: Sequence[Tensor]) -> Sequence[Tensor]:
+        key, draws, is_open = carry
+        key, for_normal, for_test = split(key, 3)
+        x = cast(normal(for_normal, alpha.shape), alpha.dtype)
+        cube = (1 + x / ops.sqrt(9 * centre)) ** 3
+        bound = x * x / 2 + centre * (1 - cube + ops.log(cube))
+        is_refused = (cube <= 0) | (ops.log(uniform(for_test, alpha.shape)) >= bound)
+        return key, ops.where(is_open, centre * cube, draws), is_open & is_refused
+
+    start = (key, zeros_like(alpha), cast(ones_like(alpha), "bool"))
+    return while_loop(lambda carry: carry[2].any(), attempt, start)[1]
+
+
+def log_gamma(key: Tensor, alpha: Tensor) -> Tensor:
+    """The logarithm of a gamma draw for each float64 `alpha`. The draw itself may underflow."""
+    fixed, (for_gamma, for_power) = stop_gradient(alpha), split(key, 2)
+    raised = ops.where(fixed >= 0, fixed + 1, math.nan)
+    draws = _gamma_above_one(for_gamma, raised)
+
+    def rule(grad: Tensor) -> list[Tensor]:
+        """A draw moves with `alpha` so as to keep its place in the distribution."""
+        density = ops.exp((raised - 1) * ops.log(draws) - draws - log_factorial(fixed))
+        scaled = [-grad / density]
+        return pull_back_through(lambda a: [gammainc(a[0], draws)], [True], scaled, [raised])
+
+    (moving,) = with_gradient([draws], [alpha], rule)
+    return ops.log(moving) + ops.log(uniform(for_power, alpha.shape)) / alpha
+
+
+def beta(key: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    left, right = map(log_gamma, split(key, 2), (first, second))
+    return ops.sigmoid(left - right)
+
+
+def binomial(key: Tensor, trials: Tensor, chance: Tensor) -> Tensor:
+    """Of `trials` uniform draws, the median is a beta draw. Placing it settles half of them."""
+
+    def halve(carry: Sequence[Tensor]) -> Sequence[Tensor]:
+        key, count, left, chance = carry
+        key, for_median = split(key, 2)
+        rank = ops.floor(left / 2) + 1
+        median = beta(for_median, rank, ops.maximum(left + 1 - rank, 1))
+        is_hit = (median <= chance) & (chance > 0) & (left > 0)
+        count = count + ops.where(is_hit, rank, 0)
+        chance = ops.where(is_hit, (chance - median) / (1 - median), chance / median)
+        return key, count, ops.where(is_hit, left - rank, rank - 1), chance
+
+    trials, chance = ops.floor(stop_gradient(trials)), stop_gradient(chance)
+    is_valid = (trials >= 0) & (trials < math.inf) & (chance >= 0) & (chance <= 1)
+    start = (key, zeros(trials.shape, "float64"), ops.where(is_valid, trials, 0), chance)
+    return ops.where(is_valid, while_loop(lambda c: c[2].any(), halve, start)[1], math.nan)

@@ -9,7 +9,8 @@ import optree
 
 import rabbet as rb
 from rabbet import nn, random
-from rabbet.ops import creation, elementwise, linalg
+from rabbet.ops import creation, elementwise, fourier, linalg
+from rabbet.recompute import remat
 from rabbet.tensors import Tensor
 from rabbet_kernels.dtypes import FLOATS, Shape
 
@@ -101,7 +102,17 @@ def _rarities(x: Tensor) -> list[Tensor]:
     return [
         random.bits(key, 1001),
         elementwise.imag(elementwise.conjugate(z)),
-        abs(linalg.qr(x)[1]),
+    ]
+
+
+def _on_the_host(x: Tensor) -> list[Tensor]:
+    square = remat(lambda: x.T @ x)()
+    on_squares = (linalg.eigh, linalg.eig, linalg.slogdet, linalg.lu)
+    return [
+        *(abs(f(square)[0]) for f in on_squares),
+        *(abs(f(x)[1]) for f in (linalg.qr, linalg.svd)),
+        linalg.solve(linalg.cholesky(square), square),
+        *fourier.fft(x, x * x),
     ]
 
 
@@ -124,7 +135,8 @@ PROBES = {
     },
     "attention, norms, losses and RNNs": Probe(_layers, [(3, 7, 6), (6, 20), (5, 20)]),
     "control flow": Probe(_control_flow, [(41,)]),
-    "random bits, complex numbers and QR": Probe(_rarities, [(7, 5)], derivatives=0),
+    "linear algebra and FFT": Probe(_on_the_host, [(19, 5)]),
+    "random bits and complex numbers": Probe(_rarities, [(7, 5)], derivatives=0),
 }
 
 

@@ -1,13 +1,75 @@
 """Special functions, composed of element-wise ops and computed in float64."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from rabbet.autodiff import stop_gradient, with_gradient
 from rabbet.control.while_loop import while_loop
 from rabbet.ops.creation import cast, ones_like, zeros_like
-from rabbet.ops.elementwise import abs, erf, exp, log, sign, sqrt, where
+from rabbet.ops.elementwise import (
+    abs,
+    clip,
+    erf,
+    exp,
+    log,
+    log1p,
+    maximum,
+    minimum,
+    sign,
+    sqrt,
+    where,
+)
 from rabbet.tensors import Tensor
+
+
+def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
+    """Lowest order first."""
+    return functools.reduce(lambda total, c: total * x + c, coefficients[::-1], zeros_like(x))
+
+
+def _with_slope(y: Tensor, x: Tensor, slope: Callable[[], Tensor]) -> Tensor:
+    return with_gradient([cast(y, x.dtype)], [x], lambda grad: [grad * slope()])[0]
+
+
+def arcsinh(x: Tensor) -> Tensor:
+    size = abs(cast(x, "float64"))
+    small = minimum(size, 1e150)  # Its square is finite, and past it the function is a logarithm.
+    y = log1p(small + small * small / (1 + sqrt(1 + small * small))) + log(maximum(size / 1e150, 1))
+    return _with_slope(where(x < 0, -y, y), x, lambda: 1 / sqrt(1 + x * x))
+
+
+def arccosh(x: Tensor) -> Tensor:
+    wide = cast(x, "float64")
+    return _with_slope(2 * arcsinh(sqrt((wide - 1) / 2)), x, lambda: 1 / sqrt((x - 1) * (x + 1)))
+
+
+def arctanh(x: Tensor) -> Tensor:
+    wide = cast(x, "float64")
+    return _with_slope((log1p(wide) - log1p(-wide)) / 2, x, lambda: 1 / ((1 - x) * (1 + x)))
+
+
+def erfc(x: Tensor) -> Tensor:
+    """In the tail, where 1 - erf would cancel, by the even part of Laplace's continued fraction."""
+    wide = cast(x, "float64")
+    far = clip(wide, 2.5, 30)
+    twice_square, fraction = 2 * far * far, zeros_like(far)
+    for n in range(18 if x.dtype == "float64" else 6, 0, -1):
+        fraction = (2 * n - 1) * 2 * n / (twice_square + (4 * n + 1) - fraction)
+    tail = 2 / math.sqrt(math.pi) * far * exp(-far * far) / (twice_square + 1 - fraction)
+    y = where(wide > 2.5, tail, 1 - erf(wide))
+    return _with_slope(y, x, lambda: -2 / math.sqrt(math.pi) * exp(-x * x))
+
+
+def i0(x: Tensor) -> Tensor:
+    """The modified Bessel function, by its power series and, from 20 on, its asymptotic one."""
+    wide = cast(x, "float64")
+    is_near = abs(wide) < 20
+    near, far = where(is_near, wide, 0), where(is_near, 20, minimum(abs(wide), 720))
+    series = _polynomial(near * near / 4, [1 / math.factorial(k) ** 2 for k in range(36)])
+    terms = [math.comb(2 * k, k) ** 2 * math.factorial(k) / 32**k for k in range(22)]
+    tail = exp(far - log(2 * math.pi * far) / 2) * _polynomial(1 / far, terms)
+    return cast(where(is_near, series, tail), x.dtype)
 
 
 def _halley_step(x: Tensor, y: Tensor) -> Tensor:
@@ -31,7 +93,7 @@ def erfinv(y: Tensor) -> Tensor:
     return cast(where(abs(wide) == 1, sign(wide) * math.inf, x), y.dtype)
 
 
-def _log_factorial(a: Tensor) -> Tensor:
+def log_factorial(a: Tensor) -> Tensor:
     """By Stirling's series, ten steps further up, where it is accurate."""
     z = a + 11
     u = 1 / (z * z)
@@ -61,5 +123,5 @@ def gammainc(a: Tensor, x: Tensor) -> Tensor:
     is_valid, is_one = (a >= 0) & (x >= 0) & (a + x > 0), x > a + 12 * sqrt(a) + 40
     is_inside = is_valid & ~is_one & (x > 0) & (a < math.inf)
     a, x = where(is_inside, a, 1), where(is_inside, x, 1)
-    inside = exp(a * log(x) - x - _log_factorial(a)) * _gamma_series(a, x)
+    inside = exp(a * log(x) - x - log_factorial(a)) * _gamma_series(a, x)
     return cast(where(is_inside, inside, where(is_valid, is_one, math.nan)), dtype)

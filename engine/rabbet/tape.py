@@ -22,9 +22,14 @@ class _Entry(NamedTuple):
 
 
 class Tape:
+    is_replayed = False
+
     def __init__(self, sources: Iterable[Tensor]) -> None:
         self.tracked = set(sources)
         self._entries: list[_Entry] = []
+
+    def follows(self, x: Tensor) -> bool:
+        return x in self.tracked
 
     def record(
         self,
@@ -56,9 +61,8 @@ class Tape:
 
         accumulate(seeds)
         with context.using(layer=context.layer):
-            while (
-                self._entries
-            ):  # Popping frees each entry's tensors as soon as they are done with.
+            # Popping frees each entry's tensors as soon as they are done with.
+            while self._entries:
                 primitive, inputs, params, outputs, context.layer = self._entries.pop()
                 if any(x in grads for x in outputs):
                     wanted = [x in self.tracked for x in inputs]
@@ -76,4 +80,4 @@ def recording(sources: Iterable[Tensor]) -> Iterator[Tape]:
 
 
 def is_tracked(x: Tensor) -> bool:
-    return any(x in tape.tracked for tape in context.tapes)
+    return any(tape.follows(x) for tape in context.tapes)

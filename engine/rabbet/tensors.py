@@ -76,6 +76,15 @@ class Tensor(Operators):
         """The values on the host. They must not be changed."""
         return on_host(self.storage)
 
+    def values_for(self, op: str) -> Array:
+        """The values, for an op whose result's shape depends on them."""
+        if self._trace is not None and self._trace.is_open:
+            raise TracingError(
+                f"{locate(op)} cannot be traced: the shape of its result depends on the values "
+                f"of a tensor ({self.spec}), and a compiled step's shapes are fixed."
+            )
+        return self.array
+
     @property
     def device(self) -> str:
         """Where the values are now: "cpu" or "gpu:N"."""

@@ -9,6 +9,7 @@ from rabbet.context import context
 from rabbet.graph import Graph, Node, Value
 from rabbet.primitive import Params, Primitive
 from rabbet.state import Cell, Frame
+from rabbet.tape import Tape
 from rabbet.tensors import Spec, Tensor
 
 
@@ -16,9 +17,10 @@ class Trace(Frame):
     """Whatever the traced code takes from outside becomes an input of its graph: tensors of an
     enclosing trace are listed in `captured`, and cells in `initial`."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_replayed: bool) -> None:
         super().__init__()
-        self.outer = context.trace
+        self.outer, self.is_replayed = context.trace, is_replayed
+        self._tapes: tuple[Tape, ...] = (*context.tapes, *(self.outer._tapes if self.outer else ()))
         self.is_open = True
         self.nodes: list[Node] = []
         self.captured: dict[Tensor, Value] = {}
@@ -32,14 +34,18 @@ class Trace(Frame):
             self.initial[cell] = self.placeholder(cell.spec)
         return self.initial[cell]
 
+    def varies(self, tensor: Tensor) -> bool:
+        """False for a constant. One that an eager tape follows is none: it needs a gradient."""
+        return tensor.is_traced or any(tape.follows(tensor) for tape in self._tapes)
+
     def value_of(self, tensor: Tensor) -> Value:
         owner = tensor._trace
         if owner is self:
             return tensor._value
-        if owner is None:
+        if not self.varies(tensor):
             return Value(tensor.shape, tensor.dtype, tensor.array)
         if tensor not in self.captured:
-            if not self._is_inside(owner):
+            if owner is not None and not self._is_inside(owner):
                 raise tensor.misuse()
             self.captured[tensor] = Value(tensor.shape, tensor.dtype)
         return self.captured[tensor]
@@ -55,6 +61,13 @@ class Trace(Frame):
         self.nodes.append(Node(primitive, values, params, outputs, context.layer))
         return [Tensor.standing_for(value, self) for value in outputs]
 
+    def redefine(
+        self, alias: Primitive, inputs: Sequence[Tensor], params: Params, outputs: Sequence[Tensor]
+    ) -> None:
+        """Record an alias, and let existing tensors of equal value stand for its outputs."""
+        for old, new in zip(outputs, self.record(alias, inputs, params, [y.spec for y in outputs])):
+            old._value = new._value
+
     def capture(self, outputs: Sequence[Tensor]) -> list[Tensor]:
         """All that a graph with these outputs takes from enclosing traces."""
         for tensor in outputs:
@@ -67,8 +80,8 @@ class Trace(Frame):
 
 
 @contextlib.contextmanager
-def tracing() -> Iterator[Trace]:
-    trace = Trace()
+def tracing(is_replayed: bool = True) -> Iterator[Trace]:
+    trace = Trace(is_replayed)
     try:
         with context.using(trace=trace, frame=trace, tapes=()):
             yield trace

@@ -85,7 +85,6 @@ def test_ties_share_the_gradient_of_a_maximum(run):
     [
         (lambda x: x, [1.0, 2.0], rabbet.ShapeError, r"scalar.*\(2,\)"),
         (lambda x: x, 1, TypeError, "int32"),
-        (lambda x: abs(x * 1j), 1.0, TypeError, "complex"),
         (
             rabbet.custom_gradient(lambda x: (x, lambda g: g[None])),
             1.0,

@@ -5,6 +5,7 @@ import pytest
 import rabbet
 from helpers import assert_close, check_gradients, weighted_sum
 from op_cases import CASES
+from rabbet.control.batching import vectorized_map
 from rabbet.primitive import PRIMITIVES, Primitive
 
 
@@ -26,6 +27,23 @@ def test_value_matches_numpy(name, executor):
 def test_gradient_matches_finite_differences(name, executor):
     function, _, inputs, order = CASES[name]
     check_gradients(function, inputs, executor, second_order=order > 1)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_mapping_over_any_input_equals_a_loop(name):
+    function, _, inputs, order = CASES[name]
+    if order:  # Mapped gradients reach the primitives that only gradients use.
+        function = rabbet.value_and_grad(weighted_sum(function), range(len(inputs)))
+    for chosen in {(i,) for i in range(len(inputs))} | {tuple(range(len(inputs)))}:
+
+        def call(items, chosen=chosen):
+            given = dict(zip(chosen, items))
+            tensors = [given.get(i, rabbet.tensor(x)) for i, x in enumerate(inputs)]
+            return optree.tree_leaves(function(*tensors))
+
+        stacks = [rabbet.stack([inputs[i], np.flip(inputs[i], -1)]) for i in chosen]
+        looped = zip(*(call([x[k] for x in stacks]) for k in range(2)))
+        assert_close(vectorized_map(call, stacks, 2), list(map(rabbet.stack, looped)))
 
 
 def test_every_primitive_has_a_case(monkeypatch):

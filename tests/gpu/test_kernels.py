@@ -13,6 +13,7 @@ from rabbet.primitive import PRIMITIVES
 from rabbet_kernels.cuda import launch, windows
 from rabbet_kernels.dtypes import HALVES, NUMPY
 from rabbet_kernels.plan import Call, walk
+from rabbet_kernels.reference import linalg
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("gpu")]
 
@@ -31,7 +32,7 @@ def test_only_linear_algebra_and_complex_arithmetic_run_on_the_host():
         plan = compile_graph(rabbet.jit(function).graph(*inputs), 0, 0, devices.gpu(0))
         calls = [step for step in walk(plan.steps) if isinstance(step, Call)]
         on_host |= {c.op for c in calls if "complex" not in c.reads[0].dtype + c.writes[0].dtype}
-    assert on_host == {"qr"} <= set(PRIMITIVES)
+    assert on_host == set(linalg.KERNELS) <= set(PRIMITIVES)
 
 
 @pytest.mark.parametrize("seed", range(100, 110))

@@ -1,80 +1,97 @@
-"""The plug-in's ops against NumPy and SciPy, eagerly and compiled."""
+"""Every function of `keras.ops`: its values and gradients, eagerly and compiled."""
+
+import inspect
+from functools import partial
 
 import numpy as np
+import optree
 import pytest
 import scipy.special
 from keras import ops
 
 import rabbet
-from helpers import assert_close, normal
+from helpers import assert_close, exact, normal
+from op_table import ROWS
 
-A, B = normal(3, 4), normal(3, 4, seed=1)
-INTS = np.array([[12, -18, 0, 7], [8, 27, 5, 0]], "int32")
+FUNCTIONS = {
+    name: function
+    for module in (ops, ops.image, ops.linalg, ops.nn, ops.numpy)
+    for name, function in vars(module).items()
+    if inspect.isfunction(function)
+}
 SPECIAL = np.array([0.0, -0.0, 1.5, -2.5, np.inf, -np.inf, np.nan], "float32")
 
-# Each is written once, for a module `m` that is keras.ops or NumPy.
-LIKE_NUMPY = {
-    "creation": lambda m, a, b: (
-        m.eye(3, 4, 1),
-        m.tri(3, 4, -1),
-        m.tril(a),
-        m.triu(a, 1),
-        m.full_like(a, 2),
-    ),
-    "ranges": lambda m, a, b: (
-        m.arange(1, 9, 3),
-        m.linspace(a[0], b[0], 5, axis=1),
-        m.meshgrid(a[0], b[:, 0]),
-    ),
-    "logarithms": lambda m, a, b: (
-        m.log2(abs(a)),
-        m.log10(abs(a)),
-        m.logaddexp(a, b),
-        m.logaddexp2(a, b),
-    ),
-    "rounding": lambda m, a, b: (
-        m.round(a, 2),
-        m.trunc(3 * a),
-        m.clip(a, -0.5, b),
-        m.ldexp(a, INTS[1]),
-    ),
-    "closeness": lambda m, a, b: (m.isclose(a, a + b * 1e-5), m.logical_xor(a > 0, b > 0)),
-    "statistics": lambda m, a, b: (
-        m.var(a, 0),
-        m.std(a),
-        m.average(a, 1, abs(b[0])),
-        m.count_nonzero(a > 0, 1),
-    ),
-    "extremes": lambda m, a, b: (
-        m.max(a, 1, initial=0.5),
-        m.min(a[:0], 0, initial=2.0),
-        m.cumsum(a),
-    ),
-    "joining": lambda m, a, b: (m.append(a, b), m.split(a, [1, 3], 1), m.split(a, [3, 1], 1)),
-    "repeating": lambda m, a, b: (m.tile(a, (2, 1, 3)), m.repeat(a, [2, 0, 1], 0), m.repeat(a, 2)),
-    "rolling": lambda m, a, b: (m.roll(a, 5), m.roll(a, (1, -2), (0, 1))),
-    "padding": lambda m, a, b: (
-        m.pad(a, ((1, 2), (0, 3)), "reflect"),
-        m.pad(a, ((1, 1), (2, 0)), constant_values=7),
-    ),
-    "diagonals": lambda m, a, b: (m.diag(a, 1), m.diag(a[0], -2), m.diagonal(a, -1)),
-    "products": lambda m, a, b: (m.dot(a, b.T), m.outer(a, b[0]), m.tensordot(a, b, ([0], [0]))),
-    "norms": lambda m, a, b: [
-        m.linalg.norm(a, o, x) for o, x in ((None, None), (1, 0), (3, 1), (np.inf, (0, 1)))
-    ],
-    "divisors": lambda m, a, b: (m.gcd(INTS[0], INTS[1]), m.lcm(INTS[0], INTS[1])),
-}
+
+def function_of(key):
+    return FUNCTIONS[key.split()[0].rstrip(",")]
 
 
-@pytest.mark.parametrize("name", LIKE_NUMPY)
-def test_like_numpy(name, executor):
-    function = LIKE_NUMPY[name]
-    assert_close(rabbet.jit(lambda a, b: function(ops, a, b))(A, B), function(np, A, B))
+def floats_in(row):
+    return [i for i, x in enumerate(row.inputs) if x.dtype == "float64"]
 
 
-@pytest.mark.parametrize("name", ["signbit", "isinf", "isposinf", "isneginf", "nan_to_num"])
-def test_special_values(name):
-    np.testing.assert_array_equal(getattr(ops, name)(SPECIAL), getattr(np, name)(SPECIAL))
+def scalar_of(results):
+    """Every finite float among the results, each with a weight of its own."""
+    total = rabbet.tensor(0.0)
+    for i, y in enumerate(optree.tree_leaves(results)):
+        if isinstance(y, rabbet.Tensor) and ("float" in y.dtype or "complex" in y.dtype):
+            y = abs(y + 1 + 2j) if "complex" in y.dtype else y
+            total += rabbet.where(rabbet.isfinite(y), y * normal(*y.shape, seed=i), 0).sum()
+    return total
+
+
+def with_gradients(key):
+    """A function of the row's inputs that gives (gradients, results)."""
+    row = ROWS[key]
+
+    def objective(*inputs):
+        results = row.call(function_of(key), *inputs)
+        return scalar_of(results), results
+
+    if not row.has_gradient:
+        return lambda *inputs: ((), objective(*inputs)[1])
+    return rabbet.grad(objective, floats_in(row), has_aux=True)
+
+
+def test_every_function_has_a_row():
+    covered = set(map(function_of, ROWS))
+    assert [name for name, function in FUNCTIONS.items() if function not in covered] == []
+
+
+@pytest.mark.parametrize("key", ROWS)
+def test_values_and_gradients_are_the_same_compiled(key):
+    row, function = ROWS[key], with_gradients(key)
+    inputs = list(map(rabbet.tensor, row.inputs))
+    eager = function(*inputs)
+    with np.errstate(all="ignore"):
+        assert_close(eager[1], row.oracle(*row.inputs), 2e-5)
+    if not row.is_traceable:
+        with pytest.raises(rabbet.TracingError, match=r"depends on the values|needs the value"):
+            rabbet.jit(function)(*inputs)
+        return
+    compiled = rabbet.jit(function)(*inputs)
+    assert_close(compiled, eager, 1e-4)
+    assert_close(compiled[1], eager[1], 2e-5)
+    dtypes = partial(optree.tree_map, lambda x: getattr(x, "dtype", None))
+    assert dtypes(compiled) == dtypes(eager)
+
+
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize(
+    "key", [k for k, row in ROWS.items() if row.has_gradient and floats_in(row)]
+)
+def test_gradients_match_finite_differences(key):
+    """In float64. One rounding to float32 along the way would swamp the differences."""
+    row, step = ROWS[key], 1e-6
+    grads, _ = with_gradients(key)(*map(exact, row.inputs))
+    for i, grad in zip(floats_in(row), grads, strict=True):
+        for seed in range(2):
+            direction, values = normal(*grad.shape, seed=seed, dtype="float64"), []
+            for move in (step, -step):
+                inputs = [x + move * direction if j == i else x for j, x in enumerate(row.inputs)]
+                values.append(float(scalar_of(row.call(function_of(key), *map(exact, inputs)))))
+            slope = (np.asarray(grad) * direction).sum()
+            assert slope == pytest.approx((values[0] - values[1]) / (2 * step), rel=1e-5, abs=1e-6)
 
 
 def test_nextafter():
@@ -82,70 +99,53 @@ def test_nextafter():
     np.testing.assert_array_equal(ops.nextafter(a, b), np.nextafter(a, b))
 
 
-def test_special_functions():
+def test_nan_to_num_defaults_to_the_largest_floats():
+    np.testing.assert_array_equal(ops.nan_to_num(SPECIAL), np.nan_to_num(SPECIAL))
+
+
+def test_an_extreme_of_nothing_is_its_initial_value():
+    assert_close(ops.min(np.zeros((0, 3)), 0, initial=2.0), np.full(3, 2))
+    assert_close(ops.max(np.eye(2), 0, initial=1.5), np.full(2, 1.5))
+
+
+def test_gammainc_at_the_edges():
     a, x = np.meshgrid(np.float32([0.01, 1, 7.5, 900]), np.float32([0, 1e-3, 2, 60, 910, np.inf]))
     assert_close(ops.gammainc(a, x), scipy.special.gammainc(a, x), 1e-6)
-    y = np.float32([-1, -0.9999999, -0.3, 0, 1e-20, 0.99, 1, 2])
-    np.testing.assert_allclose(ops.erfinv(y), scipy.special.erfinv(y.astype("float64")), 1e-6)
 
 
-ACTIVATIONS = {
-    "leaky_relu": lambda x: np.maximum(x, 0.2 * x),
-    "selu": lambda x: 1.05070099 * np.where(x > 0, x, 1.67326324 * np.expm1(x)),
-    "celu": lambda x: np.where(x > 0, x, np.expm1(x)),
-    "log_sigmoid": scipy.special.log_expit,
-    "hard_silu": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
-    "sparse_sigmoid": lambda x: np.clip(x / 2 + 0.5, 0, 1),
-    "glu": lambda x: x[:, :2] * scipy.special.expit(x[:, 2:]),
-    "hard_tanh": lambda x: np.clip(x, -1, 1),
-    "tanh_shrink": lambda x: x - np.tanh(x),
-    "soft_shrink": lambda x: x - np.clip(x, -0.5, 0.5),
-    "hard_shrink": lambda x: x * (abs(x) > 0.5),
-    "sparse_plus": lambda x: np.select([x < -1, x < 1], [0, (x + 1) ** 2 / 4], x),
-    "softsign": lambda x: x / (1 + abs(x)),
-}
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize(
+    ("name", "oracle", "values"),
+    [
+        ("erfinv", scipy.special.erfinv, [-1, -0.999, -0.3, 0, 1e-20, 0.99, 1, 2]),
+        ("erfc", scipy.special.erfc, [-np.inf, -3, 0, 2.49, 2.51, 5, 26, np.inf, np.nan]),
+        ("i0", scipy.special.i0, [0, 1e-9, -3, 19.99, 20.01, 700, 900, np.nan]),
+        ("arcsinh", np.arcsinh, [-np.inf, -1e300, -2, 0, 1e-200, 1e-9, 1e160, np.nan]),
+        ("arccosh", np.arccosh, [0.5, 1, 1 + 1e-12, 3, 1e300, np.inf]),
+        ("arctanh", np.arctanh, [-1, -0.5, 0, 1e-200, 1 - 1e-12, 1, 2]),
+    ],
+)
+def test_special_functions_keep_their_digits_over_their_range(name, oracle, values):
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(getattr(ops, name)(np.array(values)), oracle(values), 1e-11)
 
 
-@pytest.mark.parametrize("name", ACTIVATIONS)
-def test_activation(name):
-    assert_close(getattr(ops, name)(3 * A), ACTIVATIONS[name](3 * A))
-
-
-def test_sparsemax():
-    assert_close(ops.sparsemax(np.array([0.1, 1.1, 0.9, -3])), np.array([0, 0.6, 0.4, 0]))
-
-
-def test_counting_and_ranking(executor):
-    def function(ids, scores):
-        sums = ops.segment_sum(scores[0], ids - 1, 2)
-        return (
-            ops.bincount(ids, minlength=4),
-            sums,
-            ops.top_k(scores, 2),
-            ops.in_top_k(ids[:1], scores, 1),
-        )
-
-    ids, scores = np.array([2, 0, 2, 1]), np.array([[1.0, 5, 5, 2]])
-    expected = [1, 1, 2, 0], [2, 6], [[5, 5]], [[1, 2]], [True]
-    assert_close(rabbet.jit(function)(ids, scores), list(map(np.array, expected)))
-
-
-def test_slices_at_traced_positions(executor):
-    def function(x, i):
-        return ops.slice(x, (i, 1), (2, -1)), ops.slice_update(x, (i, 2), -x[:2, :2])
-
-    updated = A.copy()
-    updated[1:, 2:] = -A[:2, :2]
-    assert_close(rabbet.jit(function)(A, np.int32(1)), (A[1:, 1:], updated))
+def test_a_block_at_a_traced_position_must_fit(executor):
     with pytest.raises(rabbet.BoundsError):
-        rabbet.jit(function)(A, np.int32(2))
+        rabbet.jit(lambda x, i: ops.slice(x, (i, 1), (2, -1)))(normal(3, 4), np.int32(2))
 
 
-def test_loops(executor):
-    def function(x, n):
-        counted = ops.fori_loop(1, n, lambda i, v: v * i, x)
-        doubled = ops.while_loop(lambda v, k: k < n, lambda v, k: (2 * v, k + 1), [x, 0], 3)[0]
-        slope = ops.grad(lambda v: ops.fori_loop(0, 2, lambda i, v: v * v, v))(x)
-        return counted, doubled, slope, ops.map(ops.sum, x)
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [(ops.cholesky, "not positive definite"), (ops.inv, "Singular matrix")],
+)
+def test_a_matrix_with_no_factors_raises_and_assigns_nothing(function, message, executor):
+    count = rabbet.Variable(0)
 
-    assert_close(rabbet.jit(function)(A, np.int32(5)), (24 * A, 8 * A, 4 * A**3, A.sum(1)))
+    def step(x):
+        count.assign_add(1)
+        return function(x)
+
+    with pytest.raises(ValueError, match=message):
+        rabbet.jit(step)(np.zeros((5, 5)))
+    assert count == 0

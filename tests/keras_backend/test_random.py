@@ -3,6 +3,7 @@ import math
 import keras
 import numpy as np
 import pytest
+from scipy import stats
 
 import oracles
 import rabbet
@@ -53,6 +54,38 @@ def test_draws_follow_their_distribution_eagerly_and_compiled(name, executor):
     values, counts = np.unique(first, return_counts=True)
     # Kolmogorov's bound, which a true sample exceeds about once in a thousand.
     assert np.abs(np.cumsum(counts) / COUNT - cdf(values)).max() < 1.95 / math.sqrt(COUNT)
+
+
+REJECTING = {
+    "gamma": ([(0.2,), (1,), (30,)], stats.gamma),
+    "beta": ([(0.3, 0.9), (5, 200)], stats.beta),
+    "binomial": ([(1, 0.5), (13, 0.9), (100_000, 0.001)], stats.binom),
+}
+
+
+@pytest.mark.parametrize("name", REJECTING)
+def test_draws_with_parameters_of_their_own(name, executor):
+    settings, family = REJECTING[name]
+    count = 2000
+    shape = (count, len(settings))
+    draw = rabbet.jit(lambda *args: getattr(keras.random, name)(shape, *args, seed=3))
+    for column, setting in zip(draw(*np.float32(settings).T).numpy().T, settings):
+        values, counts = np.unique(column, return_counts=True)
+        gaps = np.cumsum(counts) / count - family.cdf(values, *setting)
+        assert np.abs(gaps).max() < 1.95 / math.sqrt(count)
+
+
+def test_binomial_at_its_edges():
+    draws = keras.random.binomial([5], [7, 7, 0, -1, 7], [0, 1, 0.5, 0.5, 2], seed=0)
+    np.testing.assert_array_equal(draws, [0, 7, 0, np.nan, np.nan])
+
+
+def test_the_gradient_of_a_mean_of_draws_is_that_of_the_expectation():
+    def mean(draw, *args):
+        return keras.ops.grad(lambda a: draw([8000], a, *args, seed=1).mean())(np.float32(0.7))
+
+    assert float(mean(keras.random.gamma)) == pytest.approx(1, rel=0.04)
+    assert float(mean(keras.random.beta, 2)) == pytest.approx(2 / 2.7**2, rel=0.04)
 
 
 def test_shuffle_permutes():

@@ -124,6 +124,8 @@ def scan_flat(
 def _length(sequences: Tensors, length: int | None) -> int:
     lengths = {x.shape[0] if x.shape else -1 for x in sequences}
     lengths.update([] if length is None else [int(length)])
+    if not lengths:
+        raise shape_error("scan", "there is no `xs` to scan over and no `length`.")
     if len(lengths) != 1 or min(lengths) < 0:
         shapes = [x.shape for x in sequences]
         raise shape_error("scan", f"shapes {shapes} and length {length} must give one length.")
@@ -153,7 +155,7 @@ def scan(
         return state.match(new, "scan", "the carries"), produced[0].match(y, "scan", "the outputs")
 
     turns = _length(sequences.tensors, length)
-    # Inside a sub-graph it is not yet known which gradients will be asked for.
-    is_outermost = context.trace is not None and context.trace.outer is None
-    carry, ys = scan_flat(turn, state.tensors, sequences.tensors, turns, reverse, is_outermost)
+    # In a graph that is replayed, it is not yet known which gradients will be asked for.
+    keep_residuals = not context.is_replayed
+    carry, ys = scan_flat(turn, state.tensors, sequences.tensors, turns, reverse, keep_residuals)
     return state.build(carry), produced[0].build(ys)

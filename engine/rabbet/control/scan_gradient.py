@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from rabbet.control.staging import Tensors, Turn
+from rabbet.dtypes import INEXACT
 from rabbet.graph import Graph, Value
 from rabbet.ops.creation import zeros_like
 from rabbet.ops.products import einsum, matmul_primitive
@@ -13,7 +14,6 @@ from rabbet.primitive import identity
 from rabbet.tape import recording
 from rabbet.tensors import Tensor
 from rabbet.trace import tracing
-from rabbet_kernels.dtypes import FLOATS
 
 T = TypeVar("T")
 ScanFunction = Callable[[Turn, Tensors, Tensors, int, bool], tuple[Tensors, Tensors]]
@@ -43,7 +43,7 @@ def _cut(items: Sequence[T], *counts: int) -> list[list[T]]:
 
 
 def _floats(tensors: Tensors) -> list[Tensor]:
-    return [x for x in tensors if x.dtype in FLOATS]
+    return [x for x in tensors if x.dtype in INEXACT]
 
 
 def _factors(graph: Graph) -> dict[Value, tuple[Value, Value]]:
@@ -127,7 +127,7 @@ class _Linearization:
         state, ys = self.scan(turn, start, items, self.loop.length, not self.loop.reverse)
         totals, flowing = _cut(state, len(summed))
         sequence_grads, pairs = _cut(ys, sum(self.wanted_sequences))
-        is_wanted = [w for w, x in zip(self.wanted_carry, self.carry) if x.dtype in FLOATS]
+        is_wanted = [w for w, x in zip(self.wanted_carry, self.carry) if x.dtype in INEXACT]
         return [
             *itertools.compress(flowing, is_wanted),
             *sequence_grads,

@@ -26,8 +26,8 @@ def _conv_shape(x: Tensor, kernel: Tensor, *, window: Window, groups: int) -> Sp
     if channels != per_group * groups or filters % groups:
         raise shape_error(
             "conv",
-            f"an input of shape {x.shape} has {channels} channels, which do not divide into "
-            f"groups of {per_group} that share the {filters} filters of kernel {kernel.shape}.",
+            f"the input channels must match the kernel, but the {channels} of shape {x.shape} are "
+            f"no groups of {per_group} that share the {filters} filters of {kernel.shape}.",
         )
     return Spec(output_shape("conv", x, window, filters), x.dtype)
 

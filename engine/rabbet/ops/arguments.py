@@ -33,7 +33,7 @@ def check_axis(op: str, axis: int, shape: Shape, added: int = 0) -> int:
     if not -rank <= axis < rank:
         allowed = f"from {-rank} to {rank - 1}" if rank else "none"
         raise shape_error(
-            op, f"axis {axis} is out of range for shape {shape} (allowed: {allowed})."
+            op, f"axis {axis} is out of bounds for shape {shape} (allowed: {allowed})."
         )
     return axis % rank
 

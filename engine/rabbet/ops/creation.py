@@ -11,7 +11,7 @@ from rabbet.exchange import from_dlpack, is_on_a_gpu
 from rabbet.primitive import Elementwise, Movement
 from rabbet.tensors import Spec, Tensor
 from rabbet_kernels import reference
-from rabbet_kernels.dtypes import COMPLEX, FLOATS, INTEGERS, ITEMSIZE, NAMES, NUMPY, Array
+from rabbet_kernels.dtypes import FLOATS, INTEGERS, ITEMSIZE, NAMES, NUMPY, Array
 from rabbet_kernels.memory import View
 
 
@@ -20,8 +20,6 @@ def _cast_shape(x: Tensor, *, dtype: str) -> Spec:
 
 
 def _cast_gradient(grad: Tensor, out: Tensor, x: Tensor, *, dtype: str) -> Tensor:
-    if dtype in COMPLEX or x.dtype in COMPLEX:
-        raise TypeError("grad: gradients cannot pass through complex tensors.")
     return cast(grad, x.dtype)
 
 
@@ -43,7 +41,7 @@ def _bitcast_view(x: View, *, dtype: str) -> View:
     return x._replace(dtype=dtype)
 
 
-bitcast = Movement("bitcast", _bitcast_shape, view=_bitcast_view)
+bitcast = Movement("bitcast", _bitcast_shape, view=_bitcast_view, is_stacked=True)
 
 
 def _as_numbers(value: Any) -> Array:

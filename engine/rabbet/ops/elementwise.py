@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Collection
 from typing import Any
 
-from rabbet.dtypes import INEXACT
+from rabbet.dtypes import INEXACT, REAL_OF
 from rabbet.errors import locate
 from rabbet.ops.arguments import broadcast_shapes
 from rabbet.ops.creation import cast, promote, tensor, zeros_like
@@ -18,7 +18,6 @@ Function = Callable[..., Tensor]
 _ANY = frozenset(NUMPY)
 _NUMBERS = _ANY - {"bool"}
 _REAL = frozenset(FLOATS + INTEGERS)
-_PART = {"complex64": "float32", "complex128": "float64"}
 _BITS = frozenset(("bool", *INTEGERS))
 
 
@@ -133,7 +132,9 @@ erf = _op("erf", FLOATS, lambda g, y, x: g * (2 / math.sqrt(math.pi)) * exp(-(x 
 sigmoid = _op("sigmoid", FLOATS, lambda g, y, x: g * (y * (1 - y)))
 # x between 0 and a ceiling. The gradient reads only the output, so the input need not be kept.
 rectify = _op("rectify", FLOATS, lambda g, y, x, top: where((y > 0) & (y < top), g, 0))
-_conjugate, _imag = _primitive("conjugate", COMPLEX), _primitive("imag", COMPLEX)
+# As in JAX, the gradient of a complex number is (slope in its real part) - 1j * (in the other).
+_conjugate = _primitive("conjugate", COMPLEX, lambda g, y, x: conjugate(g))
+_imag = _primitive("imag", COMPLEX, lambda g, y, x: cast(real(g), x.dtype) * -1j)
 _where = _primitive(
     "where",
     _ANY,
@@ -217,12 +218,17 @@ def abs(x: Any) -> Tensor:
     if x.dtype not in COMPLEX:
         return _abs(x)
     re, im = cast(x, "float64"), cast(imag(x), "float64")
-    return cast(sqrt(re * re + im * im), real(x).dtype)
+    return cast(root(re * re + im * im), real(x).dtype)
+
+
+def root(x: Tensor) -> Tensor:
+    """`sqrt` with a slope of 0 at 0, where an infinite one would turn a zero vector's into NaN."""
+    return where(x == 0, 0, sqrt(where(x == 0, 1, x)))
 
 
 def real(x: Any) -> Tensor:
     x = tensor(x)
-    return cast(x, _PART.get(x.dtype, x.dtype))
+    return cast(x, REAL_OF.get(x.dtype, x.dtype))
 
 
 def conjugate(x: Any) -> Tensor:
@@ -239,6 +245,8 @@ def sign(x: Any) -> Tensor:
     x = tensor(x)
     if x.dtype == "bool":
         return x
+    if x.dtype in COMPLEX:
+        return x / where(x == 0, 1, abs(x))
     unit = cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
     return where(isnan(x), math.nan, unit) if x.dtype in FLOATS else unit
 

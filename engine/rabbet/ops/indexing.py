@@ -23,7 +23,7 @@ def _check_index_shape(x: Tensor, **_: Any) -> Spec:
     return Spec(x.shape, "int64")
 
 
-_check_index = Primitive("check_index", _check_index_shape, can_raise=True)
+_check_index = Primitive("check_index", _check_index_shape, can_raise=True, is_stacked=True)
 
 
 def check_index(
@@ -139,25 +139,29 @@ def take_along_axis(x: Any, indices: Any, axis: int) -> Tensor:
     return _gather_along(x, check_index("take_along_axis", indices, x.shape[axis]), axis)
 
 
+def locate_updates(x: Tensor, indices: Sequence[Any], values: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` with its indexed axes as one, the positions along that, and a value for each."""
+    if not 0 < len(indices) <= x.ndim:
+        raise shape_error("update", f"shape {x.shape} cannot take {len(indices)} indices.")
+    checked = [check_index("update", i, size) for i, size in zip(indices, x.shape)]
+    table, positions = merge_indexed_axes(x, checked, 0)
+    return table, positions, broadcast_to(cast(values, x.dtype), positions.shape + table.shape[1:])
+
+
 def update(x: Any, indices: Sequence[Any], values: Any, *, add: bool = False) -> Tensor:
     """A copy of `x` after `x[tuple(indices)] = values`, or with `add`, after adding them there.
 
     Where indices repeat, the last value is kept, or all are added.
     """
     x = tensor(x)
-    if not 0 < len(indices) <= x.ndim:
-        raise shape_error("update", f"shape {x.shape} cannot take {len(indices)} indices.")
-    checked = [check_index("update", i, size) for i, size in zip(indices, x.shape)]
-    table, positions = merge_indexed_axes(x, checked, 0)
-    values = broadcast_to(cast(values, x.dtype), positions.shape + table.shape[1:])
-    return reshape(scatter(table, positions, values, axis=0, add=add), x.shape)
+    return reshape(scatter(*locate_updates(x, indices, values), axis=0, add=add), x.shape)
 
 
 def _argsort_shape(x: Tensor) -> Spec:
     return Spec(x.shape, "int32")
 
 
-_argsort = Primitive("argsort", _argsort_shape)
+_argsort = Primitive("argsort", _argsort_shape, is_stacked=True)
 
 
 def argsort(x: Any, axis: int = -1) -> Tensor:

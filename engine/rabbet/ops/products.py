@@ -37,7 +37,7 @@ def _matmul_right_gradient(grad: Tensor, out: Tensor, a: Tensor, b: Tensor) -> T
 
 
 matmul_primitive = Primitive(
-    "matmul", _matmul_shape, [_matmul_left_gradient, _matmul_right_gradient]
+    "matmul", _matmul_shape, [_matmul_left_gradient, _matmul_right_gradient], is_stacked=True
 )
 
 

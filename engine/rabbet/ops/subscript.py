@@ -44,7 +44,7 @@ def _one_per_axis(items: list[Any], x: Tensor) -> list[Any]:
             if item.shape != x.shape[axis : axis + item.ndim]:
                 problem = f"a mask of shape {item.shape} does not fit {x.shape} at axis {axis}."
                 raise shape_error("index", problem)
-            expanded += map(tensor, np.nonzero(item.array))
+            expanded += map(tensor, np.nonzero(item.values_for("Indexing with a mask")))
         else:
             expanded.append(item)
     return expanded

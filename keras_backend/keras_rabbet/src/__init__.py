@@ -2,10 +2,12 @@
 
 from keras.src.backend.common.name_scope import name_scope
 
-from keras_rabbet.src import distribution_lib, ops, random, rnn
+from keras_rabbet.src import distribution_lib, ops, patches, random, rnn
 from keras_rabbet.src.distribution_lib import device_scope
 from keras_rabbet.src.output_spec import compute_output_spec
 from keras_rabbet.src.variable import Variable
+
+patches.allow_64_bits()
 
 # True would send every batch's callbacks to a thread pool, which costs more than a small step.
 IS_THREAD_SAFE = False

@@ -3,8 +3,11 @@
 from typing import Any
 
 import numpy as np
+import optree
 from keras.src import tree
 from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
+
+from keras_rabbet.src.conversion import convert_to_tensor, is_scipy_sparse, keeps_64_bits
 
 
 def _is_numbers(value: Any) -> bool:
@@ -28,11 +31,22 @@ def with_arrays(model: Any, data: Any) -> Any:
 
     Keras would take such a list for a nest of inputs. It is one only if the model has several.
     """
-    if not isinstance(data, tuple) or all(type(x) is np.ndarray or x is None for x in data):
+    if not isinstance(data, tuple):
         return data
     declared = (getattr(model, name, None) for name in ("inputs", "outputs"))
     inputs, outputs = (len(part) if isinstance(part, list) else 1 for part in declared)
     return tuple(map(_lists_as_arrays, data, (inputs, outputs, outputs, *[1] * len(data))))
+
+
+def as_batch(model: Any, data: Any) -> Any:
+    """One batch as `jit` takes it, which would narrow a 64-bit array and knows no sparse one."""
+    is_plain = type(data) is tuple and all(type(x) is np.ndarray or x is None for x in data)
+    if is_plain and not keeps_64_bits():
+        return data
+    return optree.tree_map(
+        lambda x: convert_to_tensor(x) if keeps_64_bits() or is_scipy_sparse(x) else x,
+        with_arrays(model, data),
+    )
 
 
 def first_batch(adapter: Any) -> Any:

@@ -1,6 +1,7 @@
-"""Keras's dtype rules, applied once for every op."""
+"""Keras's rules for dtypes and arguments, applied once for every op."""
 
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,15 @@ import rabbet
 from rabbet import Tensor
 
 _WEAK = (bool, int, float)
+_WIDE = tuple(dtypes.BIT64_TO_BIT32_DTYPE)
+
+
+def keeps_64_bits() -> bool:
+    return config.x64_mode() != "off"
+
+
+def is_scipy_sparse(x: Any) -> bool:
+    return hasattr(type(x), "toarray")
 
 
 def convert_to_tensor(
@@ -18,10 +28,14 @@ def convert_to_tensor(
 ) -> Tensor:
     if sparse or ragged:
         raise ValueError("Rabbet has no sparse or ragged tensors.")
+    if type(x) is Tensor and dtype is None:
+        return x
+    if is_scipy_sparse(x):
+        x = x.toarray()
     if dtype is not None:
         return rabbet.tensor(x, dtypes.standardize_dtype(dtype))
-    if type(x) is Tensor:
-        return x
+    if keeps_64_bits() and getattr(x, "dtype", None) in _WIDE:
+        return rabbet.tensor(x, x.dtype)
     tensor = rabbet.tensor(x)
     is_python_data = not hasattr(x, "dtype") and not tensor.is_traced
     if is_python_data and tensor.dtype == "float32" != config.floatx():
@@ -60,3 +74,26 @@ def floating(x: Any) -> Tensor:
 
 def or_floatx(dtype: Any) -> str:
     return dtypes.standardize_dtype(dtype)
+
+
+def along(x: Any, axis: int | None) -> tuple[Tensor, int]:
+    """As in NumPy, no axis means the flattened tensor."""
+    x = canonical(x)
+    return (x.reshape(-1), 0) if axis is None else (x, axis)
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"Invalid value for argument `{name}`: {value!r} is not one of {listed}.")
+
+
+def plain(nest: Any) -> Any:
+    """`nest` with Keras's tracked lists and dicts as ordinary ones, which the engine can open."""
+    if isinstance(nest, list):
+        return [plain(item) for item in nest]
+    if type(nest) is tuple:
+        return tuple(plain(item) for item in nest)
+    if type(nest) is dict or (isinstance(nest, dict) and hasattr(nest, "tracker")):
+        return {key: plain(item) for key, item in nest.items()}
+    return nest

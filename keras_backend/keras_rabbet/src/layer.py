@@ -3,7 +3,7 @@
 import threading
 from typing import Any
 
-from keras_rabbet.src import edits
+from keras_rabbet.src import edits, patches
 from rabbet.context import context
 
 # What Keras and the trainer set as they go, none of which changes what a layer computes.
@@ -24,6 +24,10 @@ running = _Running()
 
 
 class BackendLayer:
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        patches.amend(cls)
+
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         outer = running.layer, context.layer
         running.layer, context.layer = self, self.path or self.name

@@ -19,7 +19,7 @@ _STAND_INS = (96, 480, 6720, 2 * 720720, 720720, 12, 6)
 
 
 def _trace(function: Callable[..., Any], arguments: Any, size: int) -> Any:
-    with StatelessScope(), SymbolicScope(), tracing() as trace:
+    with StatelessScope(), SymbolicScope(), tracing(is_replayed=False) as trace:
 
         def stand_in(x: Any) -> Any:
             if not isinstance(x, KerasTensor):

@@ -21,9 +21,29 @@ def _key(seed: Any) -> Tensor:
 
 
 def _scaled(draws: Tensor, scale: Any, shift: Any, dtype: Any) -> Tensor:
-    return rabbet.cast(
-        draws * convert_to_tensor(scale) + convert_to_tensor(shift), or_floatx(dtype)
-    )
+    wide = "float64" if or_floatx(dtype) == "float64" else "float32"
+    scale, shift = (convert_to_tensor(x, wide) for x in (scale, shift))
+    return rabbet.cast(draws * scale + shift, or_floatx(dtype))
+
+
+def _parameters(shape: Any, *values: Any) -> list[Tensor]:
+    return [rabbet.broadcast_to(convert_to_tensor(x, "float64"), shape) for x in values]
+
+
+def gamma(shape: Any, alpha: Any, dtype: Any = None, seed: Any = None) -> Tensor:
+    draws = rabbet.exp(random.log_gamma(_key(seed), *_parameters(shape, alpha)))
+    return draws.astype(or_floatx(dtype))
+
+
+def beta(shape: Any, alpha: Any, beta: Any, dtype: Any = None, seed: Any = None) -> Tensor:
+    return random.beta(_key(seed), *_parameters(shape, alpha, beta)).astype(or_floatx(dtype))
+
+
+def binomial(
+    shape: Any, counts: Any, probabilities: Any, dtype: Any = None, seed: Any = None
+) -> Tensor:
+    draws = random.binomial(_key(seed), *_parameters(shape, counts, probabilities))
+    return draws.astype(or_floatx(dtype))
 
 
 def normal(

@@ -42,9 +42,10 @@ class _LiftedScope(StatelessScope):
 
 
 @contextlib.contextmanager
-def lifted_scope() -> Iterator[None]:
+def lifted_scope(always: bool = False) -> Iterator[None]:
+    """`always` is for a function that traces even when it is called eagerly."""
     outer = get_stateless_scope()
-    if outer is None or context.trace is None:
+    if outer is None or (context.trace is None and not always):
         yield
         return
     with transaction() as frame:

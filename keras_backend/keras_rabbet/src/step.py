@@ -10,8 +10,8 @@ from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
 
 import rabbet
 from keras_rabbet.src import edits
-from keras_rabbet.src.batches import with_arrays
-from keras_rabbet.src.ops.core import plain
+from keras_rabbet.src.batches import as_batch
+from keras_rabbet.src.conversion import plain
 from rabbet.context import context
 from rabbet.state import transaction
 
@@ -72,7 +72,7 @@ class Step:
             self._reset()
 
     def _run(self, batch: Any) -> Any:
-        batch = with_arrays(self._model, batch)
+        batch = as_batch(self._model, batch)
         if self._model.run_eagerly:
             return self._run_eagerly(batch)
         self._drop_stale_traces()

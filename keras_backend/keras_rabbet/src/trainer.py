@@ -23,7 +23,8 @@ from keras.src.utils.traceback_utils import filter_traceback
 
 import rabbet
 from keras_rabbet.src.batches import concatenate, first_batch, with_arrays
-from keras_rabbet.src.ops.core import gradients_of
+from keras_rabbet.src.conversion import convert_to_tensor
+from keras_rabbet.src.ops.transforms import gradients_of
 from keras_rabbet.src.step import Step
 from rabbet.devices import running_ahead
 
@@ -42,12 +43,26 @@ def _watches_batches(hooks: CallbackList, mode: str) -> bool:
     )
 
 
+def _without_torch_classes(config: Any) -> Any:
+    """On torch, Keras swaps its optimizers for subclasses of the same name, and saves those."""
+    if isinstance(config, list):
+        return list(map(_without_torch_classes, config))
+    if not isinstance(config, dict):
+        return config
+    if str(config.get("module")).startswith("keras.src.backend.torch.optimizers."):
+        config = {**config, "module": "keras.optimizers", "registered_name": None}
+    return {key: _without_torch_classes(value) for key, value in config.items()}
+
+
 class Trainer(BaseTrainer):
     def __init__(self) -> None:
         super().__init__()
         self.train_function: Any = None
         self.test_function: Any = None
         self.predict_function: Any = None
+
+    def compile_from_config(self, config: Any) -> None:
+        super().compile_from_config(_without_torch_classes(config))
 
     def train_step(self, data: Any) -> Logs:
         x, y, sample_weight = unpack_x_y_sample_weight(data)
@@ -106,7 +121,9 @@ class Trainer(BaseTrainer):
         return EpochIterator(*data, steps_per_execution=self.steps_per_execution, **options)
 
     def _build_on(self, batch: Any) -> None:
-        tensors = tree.map_structure(rabbet.tensor, with_arrays(self, batch), none_is_leaf=False)
+        tensors = tree.map_structure(
+            convert_to_tensor, with_arrays(self, batch), none_is_leaf=False
+        )
         self._symbolic_build(data_batch=tensors)
 
     def _build_for(self, batches: EpochIterator) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rabbet_kernels.dtypes import NARROW_FLOATS, NUMPY, Array
-from rabbet_kernels.reference import arrays, elementwise, indexing, random, windows
+from rabbet_kernels.reference import arrays, elementwise, indexing, linalg, random, windows
 
 _MOVEMENT = {**arrays.MOVEMENT, **indexing.MOVEMENT}
 KERNELS: dict[str, Callable[..., Any]] = {
@@ -14,6 +14,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     **arrays.KERNELS,
     **elementwise.KERNELS,
     **indexing.KERNELS,
+    **linalg.KERNELS,
     **random.KERNELS,
     **windows.KERNELS,
 }

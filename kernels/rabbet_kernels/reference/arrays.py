@@ -64,12 +64,9 @@ def argsort(x: Array) -> Array:
     return np.argsort(x, kind="stable")
 
 
-def qr(x: Array, *, mode: Any) -> tuple[Array, ...]:
-    return tuple(np.linalg.qr(x, mode))
-
-
 MOVEMENT: dict[str, Callable[..., Any]] = {
     "stop_gradient": identity,
+    "fence": lambda x, mark: x,
     "transpose": np.transpose,
     "broadcast_to": np.broadcast_to,
     "slice": slice_,
@@ -80,6 +77,6 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "matmul": np.matmul,
     **{
         kernel.__name__: kernel
-        for kernel in (reduce_sum, reduce_prod, reduce_max, reduce_min, cumsum, argsort, qr)
+        for kernel in (reduce_sum, reduce_prod, reduce_max, reduce_min, cumsum, argsort)
     },
 }

@@ -1,6 +1,15 @@
 """`keras.ops`, in Keras's own modules. An op that is absent here makes Keras use its fallback."""
 
+import inspect
+
 from keras_rabbet.src.ops import core, image, linalg, math, nn, numpy
 from keras_rabbet.src.ops.core import *  # noqa: F403  Keras uses both `ops.x` and `ops.core.x`.
 
 __all__ = ["core", "image", "linalg", "math", "nn", "numpy"]
+
+# Keras requires a backend's op to have the very signature of its own, and those have no
+# annotations. Ours are for mypy, which has read them by now.
+for _module in (core, image, linalg, math, nn, numpy):
+    for _op in filter(inspect.isfunction, vars(_module).values()):
+        if _op.__module__.startswith("keras_rabbet."):
+            _op.__annotations__ = inspect.unwrap(_op).__annotations__ = {}

@@ -5,19 +5,23 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from keras.src import tree
-from keras.src.backend.common.backend_utils import standardize_argnums
-from keras.src.backend.common.stateless_scope import get_stateless_scope
 
 import rabbet
-from keras_rabbet.src.conversion import convert_to_numpy, convert_to_tensor
+from keras_rabbet.src.conversion import check_choice, convert_to_numpy, convert_to_tensor, plain
+from keras_rabbet.src.ops.transforms import (
+    associative_scan,
+    custom_gradient,
+    grad,
+    remat,
+    vectorized_map,
+)
 from keras_rabbet.src.stateless import lifted_scope
-from keras_rabbet.src.variable import Variable, uncast_value
 from rabbet import Tensor
-from rabbet.autodiff import differentiate
 from rabbet.errors import shape_error
-from rabbet.primitive import identity
+from rabbet.ops.searching import combine_at
 
 __all__ = [
+    "associative_scan",
     "cast",
     "cond",
     "convert_to_numpy",
@@ -42,17 +46,6 @@ __all__ = [
 ]
 
 Function = Callable[..., Any]
-
-
-def plain(nest: Any) -> Any:
-    """`nest` with Keras's tracked lists and dicts as ordinary ones, which the engine can open."""
-    if isinstance(nest, list):
-        return [plain(item) for item in nest]
-    if type(nest) is tuple:
-        return tuple(plain(item) for item in nest)
-    if type(nest) is dict or (isinstance(nest, dict) and hasattr(nest, "tracker")):
-        return {key: plain(item) for key, item in nest.items()}
-    return nest
 
 
 def _returning_plain(function: Function) -> Function:
@@ -105,10 +98,6 @@ def map(f: Function, xs: Any) -> Any:
     return scan(lambda carry, x: (carry, f(x)), (), xs)[1]
 
 
-def vectorized_map(function: Function, elements: Any) -> Any:
-    return map(function, elements)
-
-
 @lifted_scope()
 def while_loop(
     cond: Function, body: Function, loop_vars: Any, maximum_iterations: Any = None
@@ -141,54 +130,20 @@ def stop_gradient(variable: Any) -> Any:
     return tree.map_structure(rabbet.stop_gradient, variable)
 
 
-def gradients_of(
-    function: Callable[[], tuple[Any, Any]], sources: Sequence[Any]
-) -> tuple[Any, list[Tensor]]:
-    """For a function that returns (value, extra): extra, and the gradients of the value's sum."""
-
-    def summed() -> tuple[Tensor, Any]:
-        value, extra = function()
-        return rabbet.sum(value), extra
-
-    scope = get_stateless_scope()
-    tensors = [uncast_value(x, scope) if isinstance(x, Variable) else x for x in sources]
-    return differentiate(summed, tensors)[1:]
-
-
-def grad(f: Function, argnums: Any = 0) -> Function:
-    """Variables reach `f` as they are, so it may also read them through a model."""
-
-    def as_source(x: Any) -> Any:
-        return x if isinstance(x, Variable) else identity(convert_to_tensor(x))
-
-    def gradient(*args: Any, **kwargs: Any) -> Any:
-        positions, arguments = standardize_argnums(argnums, len(args)), list(args)
-        for i in positions:
-            arguments[i] = tree.map_structure(as_source, plain(args[i]), none_is_leaf=False)
-        chosen = tuple(arguments[i] for i in positions)
-        leaves = tree.flatten(chosen)
-        sources = [x for x in leaves if x is not None]
-        _, found = gradients_of(lambda: (f(*arguments, **kwargs), None), sources)
-        grads = tree.pack_sequence_as(chosen, [x if x is None else found.pop(0) for x in leaves])
-        return grads[0] if isinstance(argnums, int) else grads
-
-    return gradient
-
-
-def custom_gradient(fun: Function) -> Function:
-    return rabbet.custom_gradient(fun)
-
-
-def remat(f: Function) -> Function:
-    """The result is the same, but nothing is recomputed, so no memory is saved."""
-    return f
+_REDUCTIONS = {
+    "add": rabbet.add,
+    "mul": rabbet.multiply,
+    "max": rabbet.maximum,
+    "min": rabbet.minimum,
+}
 
 
 def scatter_update(inputs: Any, indices: Any, updates: Any, reduction: str | None = None) -> Tensor:
-    if reduction not in (None, "add"):
-        raise ValueError(f"scatter_update: reduction must be None or 'add', not {reduction!r}.")
-    coordinates = rabbet.unstack(convert_to_tensor(indices), -1)
-    return rabbet.update(convert_to_tensor(inputs), coordinates, updates, add=reduction == "add")
+    check_choice("reduction", reduction, (None, *_REDUCTIONS))
+    x, coordinates = convert_to_tensor(inputs), rabbet.unstack(convert_to_tensor(indices), -1)
+    if reduction is None:
+        return rabbet.update(x, coordinates, updates)
+    return combine_at(x, coordinates, updates, _REDUCTIONS[reduction])
 
 
 def scatter(indices: Any, values: Any, shape: Any) -> Tensor:

@@ -4,12 +4,22 @@ from typing import Any
 
 import rabbet
 from keras_rabbet.src.conversion import canonical, convert_to_tensor, floating, promote
+from keras_rabbet.src.ops.signals import *  # noqa: F403
+from keras_rabbet.src.ops.signals import as_pair
 from rabbet import Tensor, special
+from rabbet.dtypes import COMPLEX_OF
 from rabbet.errors import shape_error
+from rabbet.ops import linalg, searching
+from rabbet.ops.elementwise import root
+from rabbet_kernels.dtypes import reduction_identity
 
 
 def erf(x: Any) -> Tensor:
     return rabbet.erf(floating(x))
+
+
+def erfc(x: Any) -> Tensor:
+    return special.erfc(floating(x))
 
 
 def erfinv(x: Any) -> Tensor:
@@ -28,24 +38,45 @@ def logsumexp(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
     return rabbet.nn.logsumexp(floating(x), axis, keepdims)
 
 
-def segment_sum(
-    data: Any, segment_ids: Any, num_segments: int | None = None, sorted: bool = False
-) -> Tensor:
-    """As in Keras, an id outside the segments drops its row."""
-    data, ids = canonical(data), convert_to_tensor(segment_ids)
-    count = int(ids.max()) + 1 if num_segments is None else int(num_segments)
-    totals = rabbet.zeros((count + 1, *data.shape[ids.ndim :]), data.dtype)
-    ids = rabbet.where((ids >= 0) & (ids < count), ids, count)
-    return rabbet.update(totals, [ids], data, add=True)[:count]
+def logdet(x: Any) -> Tensor:
+    return linalg.slogdet(floating(x))[1]
+
+
+def cdist(x: Any, y: Any) -> Tensor:
+    x, y = promote(x, y, inexact=True)
+    if min(x.ndim, y.ndim) < 2 or x.shape[-1] != y.shape[-1]:
+        raise shape_error("cdist", f"shapes {x.shape} and {y.shape} must hold rows of one length.")
+    return root(rabbet.square(x[..., None, :] - y[..., None, :, :]).sum(-1))
+
+
+def _get_complex_tensor_from_tuple(x: Any) -> Tensor:
+    real, imaginary = as_pair(x)
+    dtype = COMPLEX_OF.get(real.dtype, "complex64")
+    return real.astype(dtype) + imaginary.astype(dtype) * 1j
+
+
+def _by_segment(reducer: str) -> Any:
+    def reduce(
+        data: Any, segment_ids: Any, num_segments: Any = None, sorted: Any = False
+    ) -> Tensor:
+        """As in Keras, an id outside the segments drops its row."""
+        data, ids = canonical(data), convert_to_tensor(segment_ids)
+        if num_segments is None:
+            num_segments = ids.values_for("A segment op without `num_segments`").max(initial=-1) + 1
+        count, empty = int(num_segments), reduction_identity(reducer, data.dtype)
+        totals = rabbet.full((count + 1, *data.shape[ids.ndim :]), empty, data.dtype)
+        ids = rabbet.where((ids >= 0) & (ids < count), ids, count)
+        return searching.combine_at(totals, [ids], data, getattr(rabbet, reducer))[:count]
+
+    return reduce
+
+
+segment_sum, segment_prod = _by_segment("add"), _by_segment("multiply")
+segment_max, segment_min = _by_segment("maximum"), _by_segment("minimum")
 
 
 def top_k(x: Any, k: int, sorted: bool = True, is_stable: bool = True) -> tuple[Tensor, Tensor]:
-    x = canonical(x)
-    if not x.shape or not 0 <= k <= x.shape[-1]:
-        raise shape_error("top_k", f"the last axis of shape {x.shape} has no {k} elements.")
-    # Sorting the reversed row upward, then reading from its end, puts the first of a tie first.
-    indices = x.shape[-1] - 1 - rabbet.argsort(x[..., ::-1])[..., ::-1][..., :k]
-    return rabbet.take_along_axis(x, indices, -1), indices
+    return searching.top_k(canonical(x), k)
 
 
 def in_top_k(targets: Any, predictions: Any, k: int) -> Tensor:

@@ -1,5 +1,6 @@
 """`keras.ops.nn`."""
 
+import math
 from typing import Any
 
 from keras.src.backend import config
@@ -8,8 +9,11 @@ from keras.src.backend.common.standardization import standardize_data_format
 import rabbet
 from keras_rabbet.src.conversion import canonical, convert_to_tensor, floating, or_floatx, promote
 from keras_rabbet.src.ops.activations import *  # noqa: F403
+from keras_rabbet.src.ops.pixels import *  # noqa: F403
 from rabbet import Tensor, nn
 from rabbet.errors import shape_error
+from rabbet.nn import ctc
+from rabbet.nn.activations import widen
 from rabbet.nn.labels import label_mask
 
 
@@ -146,6 +150,39 @@ def binary_crossentropy(target: Any, output: Any, from_logits: bool = False) -> 
         return target * nn.softplus(-output) + (1 - target) * nn.softplus(output)
     output = _clipped(output)
     return -(target * rabbet.log(output) + (1 - target) * rabbet.log(1 - output))
+
+
+def ctc_loss(
+    target: Any, output: Any, target_length: Any, output_length: Any, mask_index: int = 0
+) -> Tensor:
+    steps, labels, lengths = map(convert_to_tensor, (output_length, target, target_length))
+    return ctc.loss(widen(floating(output))[0], steps, labels, lengths, mask_index)
+
+
+def ctc_decode(
+    inputs: Any,
+    sequence_lengths: Any,
+    strategy: str = "greedy",
+    beam_width: int = 100,
+    top_paths: int = 1,
+    merge_repeated: bool = True,
+    mask_index: int | None = 0,
+) -> Any:
+    if strategy not in ("greedy", "beam_search"):
+        raise ValueError(f"Invalid strategy {strategy!r}: it is 'greedy' or 'beam_search'.")
+    logits, steps = widen(floating(inputs))[0], convert_to_tensor(sequence_lengths)
+    blank = range(logits.shape[-1])[-1 if mask_index is None else mask_index]
+    if strategy == "greedy":
+        return ctc.decode_greedily(logits, steps, blank, merge_repeated)
+    return ctc.decode_by_beams(logits, steps, blank, beam_width, top_paths)
+
+
+def psnr(x1: Any, x2: Any, max_val: Any) -> Tensor:
+    a, b = promote(x1, x2, inexact=True)
+    if a.shape != b.shape:
+        raise shape_error("psnr", f"shapes {a.shape} and {b.shape} must match.")
+    errors = widen(a - b)[0] / convert_to_tensor(max_val, widen(a)[0].dtype)
+    return (rabbet.log((errors * errors).mean()) * (-10 / math.log(10))).astype(a.dtype)
 
 
 def moments(

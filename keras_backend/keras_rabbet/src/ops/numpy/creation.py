@@ -6,7 +6,9 @@ import numpy as np
 
 import rabbet
 from keras_rabbet.src.conversion import canonical, convert_to_tensor, or_floatx, promote
-from rabbet import Tensor
+from rabbet import Tensor, special
+from rabbet.errors import shape_error
+from rabbet.ops import matrices
 
 
 def array(x: Any, dtype: Any = None) -> Tensor:
@@ -69,8 +71,43 @@ def linspace(
     return (points, (stop - start) * float(step)) if retstep else points
 
 
+def logspace(
+    start: Any,
+    stop: Any,
+    num: int = 50,
+    endpoint: bool = True,
+    base: Any = 10,
+    dtype: Any = None,
+    axis: int = 0,
+) -> Tensor:
+    exponents = linspace(start, stop, num, endpoint, axis=axis)
+    return convert_to_tensor(convert_to_tensor(base, exponents.dtype) ** exponents, dtype)
+
+
+def _window_length(op: str, x: Any) -> int:
+    return int(convert_to_tensor(x).values_for(op))
+
+
+def bartlett(x: Any) -> Tensor:
+    return convert_to_tensor(np.bartlett(_window_length("bartlett", x)), or_floatx(None))
+
+
+def kaiser(x: Any, beta: Any) -> Tensor:
+    length, beta = _window_length("kaiser", x), convert_to_tensor(beta, "float64")
+    heights = np.sqrt(1 - np.linspace(-1, 1, length) ** 2) if length != 1 else np.ones(1)
+    return (special.i0(beta * heights) / special.i0(beta)).astype(or_floatx(None))
+
+
+def vander(x: Any, N: int | None = None, increasing: bool = False) -> Tensor:
+    x = canonical(x)
+    if x.ndim != 1:
+        raise shape_error("vander", f"shape {x.shape} is not that of a vector.")
+    powers = rabbet.arange(len(x) if N is None else N)[:: 1 if increasing else -1]
+    return x[:, None] ** powers.astype("int32" if x.dtype == "bool" else x.dtype)
+
+
 def _diagonal_offsets(rows: int, columns: int | None) -> Tensor:
-    return rabbet.arange(rows if columns is None else columns) - rabbet.arange(rows)[:, None]
+    return matrices.diagonal_offsets(rows, rows if columns is None else columns)
 
 
 def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None) -> Tensor:
@@ -86,10 +123,8 @@ def tri(N: int, M: int | None = None, k: int = 0, dtype: Any = None) -> Tensor:
 
 
 def tril(x: Any, k: int = 0) -> Tensor:
-    x = canonical(x)
-    return rabbet.where(_diagonal_offsets(*x.shape[-2:]) <= k, x, False)
+    return matrices.tril(canonical(x), k)
 
 
 def triu(x: Any, k: int = 0) -> Tensor:
-    x = canonical(x)
-    return rabbet.where(_diagonal_offsets(*x.shape[-2:]) >= k, x, False)
+    return matrices.triu(canonical(x), k)

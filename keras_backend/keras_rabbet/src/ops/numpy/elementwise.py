@@ -6,60 +6,70 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from keras.src.backend.common.backend_utils import vectorize_impl
 
 import rabbet
 from keras_rabbet.src.conversion import canonical, convert_to_tensor, floating, promote
-from rabbet import Tensor
+from keras_rabbet.src.ops.transforms import vectorized_map
+from rabbet import Tensor, special
+from rabbet.nn import resampling
 from rabbet.ops import elementwise
 from rabbet.ops.creation import bitcast
 
 _Op = Callable[..., Tensor]
 
 
-def _promoted(function: _Op, inexact: bool = False) -> _Op:
-    return lambda *operands: function(*promote(*operands, inexact=inexact))
+def _unary(function: _Op, inexact: bool = False) -> _Op:
+    return lambda x: function(*promote(x, inexact=inexact))
+
+
+def _binary(function: _Op, inexact: bool = False) -> _Op:
+    return lambda x1, x2: function(*promote(x1, x2, inexact=inexact))
 
 
 def _floating(function: _Op) -> _Op:
-    return _promoted(function, inexact=True)
+    return _unary(function, inexact=True)
+
+
+def _bitwise(function: _Op) -> _Op:
+    return lambda x, y: function(*promote(x, y))
 
 
 def _logical(function: _Op) -> _Op:
-    return lambda *operands: function(*(convert_to_tensor(x, "bool") for x in operands))
+    return lambda x1, x2: function(*(convert_to_tensor(x, "bool") for x in (x1, x2)))
 
 
-add = _promoted(rabbet.add)
-subtract = _promoted(rabbet.subtract)
-multiply = _promoted(rabbet.multiply)
-divide = true_divide = _floating(rabbet.divide)
-floor_divide = _promoted(rabbet.floor_divide)
-mod = _promoted(rabbet.mod)
-fmod = _promoted(rabbet.fmod)
-negative = _promoted(rabbet.negative)
-abs = absolute = _promoted(rabbet.abs)
-sign = _promoted(rabbet.sign)
-maximum = _promoted(rabbet.maximum)
-minimum = _promoted(rabbet.minimum)
+add = _binary(rabbet.add)
+subtract = _binary(rabbet.subtract)
+multiply = _binary(rabbet.multiply)
+divide = true_divide = _binary(rabbet.divide, inexact=True)
+floor_divide = _binary(rabbet.floor_divide)
+mod = _binary(rabbet.mod)
+fmod = _binary(rabbet.fmod)
+negative = _unary(rabbet.negative)
+abs = absolute = _unary(rabbet.abs)
+sign = _unary(rabbet.sign)
+maximum = _binary(rabbet.maximum)
+minimum = _binary(rabbet.minimum)
 
-equal = _promoted(rabbet.equal)
-not_equal = _promoted(rabbet.not_equal)
-less = _promoted(rabbet.less)
-less_equal = _promoted(rabbet.less_equal)
-greater = _promoted(rabbet.greater)
-greater_equal = _promoted(rabbet.greater_equal)
-isnan = _promoted(rabbet.isnan)
-isfinite = _promoted(rabbet.isfinite)
+equal = _binary(rabbet.equal)
+not_equal = _binary(rabbet.not_equal)
+less = _binary(rabbet.less)
+less_equal = _binary(rabbet.less_equal)
+greater = _binary(rabbet.greater)
+greater_equal = _binary(rabbet.greater_equal)
+isnan = _unary(rabbet.isnan)
+isfinite = _unary(rabbet.isfinite)
 
 logical_and = _logical(rabbet.bitwise_and)
 logical_or = _logical(rabbet.bitwise_or)
 logical_xor = _logical(rabbet.bitwise_xor)
-logical_not = _logical(rabbet.invert)
-bitwise_and = _promoted(rabbet.bitwise_and)
-bitwise_or = _promoted(rabbet.bitwise_or)
-bitwise_xor = _promoted(rabbet.bitwise_xor)
-bitwise_invert = bitwise_not = _promoted(rabbet.invert)
-left_shift = bitwise_left_shift = _promoted(rabbet.left_shift)
-right_shift = bitwise_right_shift = _promoted(rabbet.right_shift)
+bitwise_and = _bitwise(rabbet.bitwise_and)
+bitwise_or = _bitwise(rabbet.bitwise_or)
+bitwise_xor = _bitwise(rabbet.bitwise_xor)
+bitwise_invert = bitwise_not = _unary(rabbet.invert)
+left_shift = bitwise_left_shift = _bitwise(rabbet.left_shift)
+right_shift = bitwise_right_shift = _bitwise(rabbet.right_shift)
 
 floor = _floating(rabbet.floor)
 ceil = _floating(rabbet.ceil)
@@ -77,11 +87,20 @@ tanh = _floating(rabbet.tanh)
 arcsin = _floating(rabbet.arcsin)
 arccos = _floating(rabbet.arccos)
 arctan = _floating(rabbet.arctan)
-arctan2 = _floating(elementwise.arctan2)
+arctan2 = _binary(elementwise.arctan2, inexact=True)
+arcsinh = _floating(special.arcsinh)
+arccosh = _floating(special.arccosh)
+arctanh = _floating(special.arctanh)
+i0 = _floating(special.i0)
+sinc = _floating(resampling.sinc)
 
-real = _promoted(elementwise.real)
-imag = _promoted(elementwise.imag)
-conj = conjugate = _promoted(elementwise.conjugate)
+real = _unary(elementwise.real)
+imag = _unary(elementwise.imag)
+conj = conjugate = _unary(elementwise.conjugate)
+
+
+def logical_not(x: Any) -> Tensor:
+    return ~convert_to_tensor(x, "bool")
 
 
 def square(x: Any) -> Tensor:
@@ -189,10 +208,48 @@ def clip(x: Any, x_min: Any, x_max: Any) -> Tensor:
 
 def where(condition: Any, x1: Any = None, x2: Any = None) -> Any:
     if x1 is None and x2 is None:
-        return convert_to_tensor(np.array(np.nonzero(convert_to_tensor(condition).numpy())))
+        return convert_to_tensor(
+            np.array(np.nonzero(convert_to_tensor(condition).values_for("where(x)"))), "int32"
+        )
     if x1 is None or x2 is None:
         raise ValueError("`x1` and `x2` either both should be `None` or both should have a value.")
     return rabbet.where(convert_to_tensor(condition), *promote(x1, x2))
+
+
+def select(condlist: Any, choicelist: Any, default: Any = 0) -> Tensor:
+    if not 0 < len(condlist) == len(choicelist):
+        raise ValueError(f"select: {len(condlist)} conditions need as many choices, from 1 up.")
+    result, *choices = promote(default, *choicelist)
+    for condition, choice in reversed(list(zip(condlist, choices))):
+        result = rabbet.where(condition, choice, result)
+    return result
+
+
+def heaviside(x1: Any, x2: Any) -> Tensor:
+    x, at_zero = promote(convert_to_tensor(x1), convert_to_tensor(x2), inexact=True)
+    return rabbet.where(x == 0, at_zero, rabbet.maximum(rabbet.sign(x), 0))
+
+
+def vectorize(pyfunc: _Op, *, excluded: Any = None, signature: str | None = None) -> _Op:
+    def mapped(function: _Op, in_axes: Any) -> _Op:
+        def call(*args: Any) -> Any:
+            def one(items: dict[int, Tensor]) -> Any:
+                return function(*(items.get(i, x) for i, x in enumerate(args)))
+
+            return vectorized_map(one, {i: args[i] for i, axis in enumerate(in_axes) if axis == 0})
+
+        return call
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # Keras's helper drops its own `excluded`, so those arguments are bound here.
+        free = [i for i in range(len(args)) if i not in (excluded or ())]
+
+        def bound(*items: Any) -> Any:
+            return pyfunc(*{**dict(enumerate(args)), **dict(zip(free, items))}.values(), **kwargs)
+
+        return vectorize_impl(bound, mapped, signature=signature)(*(args[i] for i in free))
+
+    return call
 
 
 def isinf(x: Any) -> Tensor:

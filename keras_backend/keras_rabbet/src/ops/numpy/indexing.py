@@ -1,22 +1,20 @@
 """Ops that follow or produce indices."""
 
+import math
 from typing import Any
 
 import keras.src
 
 import rabbet
-from keras_rabbet.src.conversion import canonical, convert_to_tensor
+from keras_rabbet.src.conversion import along, canonical, convert_to_tensor
 from keras_rabbet.src.layer import running
 from rabbet import Tensor
-
-
-def _along(x: Any, axis: int | None) -> tuple[Tensor, int]:
-    x = canonical(x)
-    return (x.reshape(-1), 0) if axis is None else (x, axis)
+from rabbet.ops.arguments import as_ints
+from rabbet.ops.indexing import check_index
 
 
 def take(x: Any, indices: Any, axis: int | None = None) -> Tensor:
-    x, axis = _along(x, axis)
+    x, axis = along(x, axis)
     # Embedding only calls `take`, but there a negative id is a mistake, not a count from the end.
     if axis == 0 and isinstance(running.layer, keras.src.layers.Embedding):
         return rabbet.nn.embedding(x, indices)
@@ -24,16 +22,19 @@ def take(x: Any, indices: Any, axis: int | None = None) -> Tensor:
 
 
 def take_along_axis(x: Any, indices: Any, axis: int | None = None) -> Tensor:
-    x, axis = _along(x, axis)
+    x, axis = along(x, axis)
     return rabbet.take_along_axis(x, indices, axis)
 
 
-def sort(x: Any, axis: int | None = -1) -> Tensor:
-    return rabbet.sort(*_along(x, axis))
+def unravel_index(indices: Any, shape: Any) -> tuple[Tensor, ...]:
+    indices, sizes = canonical(indices), as_ints(shape)
+    flat = check_index("unravel_index", indices, math.prod(sizes))
+    places = (flat // math.prod(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes))
+    return tuple(place.astype(indices.dtype) for place in places)
 
 
-def argsort(x: Any, axis: int | None = -1) -> Tensor:
-    return rabbet.argsort(*_along(x, axis if convert_to_tensor(x).ndim else None))
+def trace(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    return diagonal(x, offset, axis1, axis2).sum(-1)
 
 
 def diagonal(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
@@ -55,7 +56,12 @@ def diag(x: Any, k: int = 0) -> Tensor:
 def bincount(x: Any, weights: Any = None, minlength: int = 0, sparse: bool = False) -> Tensor:
     """Under tracing the length is `minlength`, and a larger value raises."""
     x = convert_to_tensor(x, "int32", sparse)
-    length = minlength if x.is_traced and minlength else max(minlength, int(x.max()) + 1)
+    length = minlength
+    if not (x.is_traced and minlength):
+        length = max(
+            minlength, int(x.values_for("bincount without `minlength`").max(initial=-1)) + 1
+        )
+    x = check_index("bincount", x, length, wrap=False, noun="value")
     weights = rabbet.tensor(1) if weights is None else canonical(weights)
     counts = rabbet.zeros((*x.shape[:-1], length), weights.dtype)
     rows = [rabbet.arange(len(x))[:, None]] if x.ndim == 2 else []

@@ -4,9 +4,10 @@ import string
 from typing import Any
 
 import rabbet
-from keras_rabbet.src.conversion import convert_to_tensor, promote
+from keras_rabbet.src.conversion import convert_to_tensor, floating, promote
 from rabbet import Tensor
 from rabbet.errors import shape_error
+from rabbet.ops import elementwise, linalg
 from rabbet.ops.arguments import check_axes
 
 
@@ -46,3 +47,41 @@ def dot(x1: Any, x2: Any) -> Tensor:
 def outer(x1: Any, x2: Any) -> Tensor:
     a, b = promote(x1, x2)
     return a.reshape(-1, 1) * b.reshape(1, -1)
+
+
+def inner(x1: Any, x2: Any) -> Tensor:
+    a, b = promote(x1, x2)
+    return tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b
+
+
+def vdot(x1: Any, x2: Any) -> Tensor:
+    a, b = promote(x1, x2)
+    return elementwise.conjugate(a).reshape(-1) @ b.reshape(-1)
+
+
+def kron(x1: Any, x2: Any) -> Tensor:
+    a, b = promote(x1, x2)
+    rank = max(a.ndim, b.ndim)
+    outer, inner = ((1,) * (rank - x.ndim) + x.shape for x in (a, b))
+    a = a.reshape([n for size in outer for n in (size, 1)])
+    b = b.reshape([n for size in inner for n in (1, size)])
+    return (a * b).reshape([m * n for m, n in zip(outer, inner)])
+
+
+def cross(
+    x1: Any, x2: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+) -> Tensor:
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    a, b = (rabbet.unstack(x, own) for x, own in zip(promote(x1, x2), (axisa, axisb)))
+    if not {len(a), len(b)} <= {2, 3}:
+        problem = f"vectors must have dimension 2 or 3, not {len(a)} and {len(b)}."
+        raise shape_error("cross", problem)
+    if len(a) == len(b) == 2:
+        return a[0] * b[1] - a[1] * b[0]
+    a, b = ([*parts, rabbet.zeros_like(parts[0])][:3] for parts in (a, b))
+    return rabbet.stack([a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)], axisc)
+
+
+def slogdet(x: Any) -> tuple[Tensor, ...]:
+    return tuple(linalg.slogdet(floating(x)))

@@ -3,9 +3,13 @@
 from typing import Any
 
 import rabbet
-from keras_rabbet.src.conversion import canonical, convert_to_tensor, floating, promote
+from keras_rabbet.src.conversion import along, canonical, convert_to_tensor, floating, promote
+from keras_rabbet.src.ops.transforms import associative_scan
 from rabbet import Tensor
+from rabbet.errors import shape_error
+from rabbet.ops.arguments import check_axes
 from rabbet.ops.reductions import count
+from rabbet_kernels.dtypes import compute_dtype
 
 
 def sum(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
@@ -33,8 +37,12 @@ def average(x: Any, axis: Any = None, weights: Any = None) -> Tensor:
     if weights is None:
         return mean(x, axis)
     x, weights = promote(x, weights, inexact=True)
-    if weights.ndim == 1 and isinstance(axis, int):
-        weights = weights.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+    if axis is not None and weights.ndim < x.ndim:  # They are laid out as the averaged axes.
+        axes = check_axes("average", axis, x.shape)
+        if weights.shape != tuple(x.shape[i] for i in axes):
+            raise shape_error("average", f"weights {weights.shape} miss axes {axes} of {x.shape}.")
+        weights = weights.reshape((*weights.shape, *[1] * (x.ndim - len(axes))))
+        weights = rabbet.moveaxis(weights, range(len(axes)), axes)
     return (x * weights).sum(axis) / rabbet.broadcast_to(weights, x.shape).sum(axis)
 
 
@@ -55,14 +63,50 @@ def min(x: Any, axis: Any = None, keepdims: bool = False, initial: Any = None) -
     return _extreme(rabbet.min, rabbet.minimum, x, axis, keepdims, initial)
 
 
-all, any, argmax, argmin = rabbet.all, rabbet.any, rabbet.argmax, rabbet.argmin
+def _as_is(reduce: Any) -> Any:
+    return lambda x, axis=None, keepdims=False: reduce(convert_to_tensor(x), axis, keepdims)
+
+
+all, any, argmax, argmin = map(_as_is, (rabbet.all, rabbet.any, rabbet.argmax, rabbet.argmin))
 
 
 def count_nonzero(x: Any, axis: Any = None) -> Tensor:
     return convert_to_tensor(x, "bool").sum(axis)
 
 
+def ptp(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
+    return max(x, axis, keepdims) - min(x, axis, keepdims)
+
+
+def _running(x: Any, axis: int | None, dtype: Any) -> tuple[Tensor, int]:
+    x, axis = along(x if dtype is None else convert_to_tensor(x, dtype), axis)
+    return x.astype("int32") if x.dtype == "bool" else x, axis
+
+
 def cumsum(x: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
-    x = canonical(x) if dtype is None else convert_to_tensor(x, dtype)
-    sums = rabbet.cumsum(x.reshape(-1), 0) if axis is None else rabbet.cumsum(x, axis)
-    return sums if x.dtype == "bool" else sums.astype(x.dtype)
+    x, axis = _running(x, axis, dtype)
+    return rabbet.cumsum(x, axis).astype(x.dtype)
+
+
+def cumprod(x: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
+    x, axis = _running(x, axis, dtype)
+    products = associative_scan(rabbet.multiply, x.astype(compute_dtype(x.dtype)), axis=axis)
+    return products.astype(x.dtype)
+
+
+def diff(a: Any, n: int = 1, axis: int = -1) -> Tensor:
+    if n < 0:
+        raise ValueError(f"diff: order must be non-negative, not {n}.")
+    x = rabbet.moveaxis(canonical(a), axis, 0)
+    for _ in range(n):
+        x = x[1:] != x[:-1] if x.dtype == "bool" else x[1:] - x[:-1]
+    return rabbet.moveaxis(x, 0, axis)
+
+
+def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
+    heights = rabbet.moveaxis(floating(y), axis, -1)
+    if x is not None:
+        x = convert_to_tensor(x, heights.dtype)
+        dx = diff(x if x.ndim == 1 else rabbet.moveaxis(x, axis, -1))
+    widths = convert_to_tensor(dx, heights.dtype)
+    return (widths * (heights[..., 1:] + heights[..., :-1])).sum(-1) / 2

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 import rabbet
-from keras_rabbet.src.conversion import canonical, convert_to_tensor, promote
+from keras_rabbet.src.conversion import canonical, convert_to_tensor, or_floatx, promote
 from rabbet import Tensor
+from rabbet.errors import shape_error
 from rabbet.ops.arguments import as_ints, check_axis
+from rabbet.ops.bits import reinterpret
 
 
 def ndim(x: Any) -> int:
@@ -27,12 +29,32 @@ def ravel(x: Any) -> Tensor:
     return reshape(x, -1)
 
 
-broadcast_to, expand_dims, squeeze = rabbet.broadcast_to, rabbet.expand_dims, rabbet.squeeze
-transpose, moveaxis, flip = rabbet.transpose, rabbet.moveaxis, rabbet.flip
+def broadcast_to(x: Any, shape: Any) -> Tensor:
+    return rabbet.broadcast_to(convert_to_tensor(x), shape)
+
+
+def expand_dims(x: Any, axis: Any) -> Tensor:
+    return rabbet.expand_dims(convert_to_tensor(x), axis)
+
+
+def squeeze(x: Any, axis: Any = None) -> Tensor:
+    return rabbet.squeeze(convert_to_tensor(x), axis)
+
+
+def transpose(x: Any, axes: Any = None) -> Tensor:
+    return rabbet.transpose(convert_to_tensor(x), axes)
+
+
+def moveaxis(x: Any, source: Any, destination: Any) -> Tensor:
+    return rabbet.moveaxis(convert_to_tensor(x), source, destination)
+
+
+def flip(x: Any, axis: Any = None) -> Tensor:
+    return rabbet.flip(convert_to_tensor(x), axis)
 
 
 def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
-    return rabbet.swapaxes(x, axis1, axis2)
+    return rabbet.swapaxes(convert_to_tensor(x), axis1, axis2)
 
 
 def concatenate(xs: Any, axis: int | None = 0) -> Tensor:
@@ -47,6 +69,40 @@ def append(x1: Any, x2: Any, axis: int | None = None) -> Tensor:
 
 def stack(x: Any, axis: int = 0) -> Tensor:
     return rabbet.stack(promote(*x), axis)
+
+
+def _with_rank(xs: Any, rank: int) -> list[Tensor]:
+    return [x.reshape((1,) * (rank - x.ndim) + x.shape) for x in promote(*xs)]
+
+
+def hstack(xs: Any) -> Tensor:
+    parts = _with_rank(xs, 1)
+    return concatenate(parts, min(parts[0].ndim - 1, 1))
+
+
+def vstack(xs: Any) -> Tensor:
+    return concatenate(_with_rank(xs, 2))
+
+
+def column_stack(xs: Any) -> Tensor:
+    return concatenate([x if x.ndim > 1 else x.reshape(-1, 1) for x in promote(*xs)], 1)
+
+
+def rot90(array: Any, k: int = 1, axes: Any = (0, 1)) -> Tensor:
+    x = canonical(array)
+    if x.ndim < 2:
+        raise shape_error("rot90", f"shape {x.shape} must have at least 2 dimensions.")
+    if len(axes) != 2 or len({axis % x.ndim for axis in axes}) != 2:
+        raise shape_error("rot90", f"Invalid axes: {axes} must be two different ones.")
+    for _ in range(k % 4):
+        x = swapaxes(flip(x, axes[1]), *axes)
+    return x
+
+
+def view(x: Any, dtype: Any = None) -> Tensor:
+    """The same bytes as another dtype, little-endian, along the last axis."""
+    x = convert_to_tensor(x)
+    return x if dtype is None else reinterpret(x, or_floatx(dtype))
 
 
 def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:

@@ -1,0 +1,107 @@
+"""Reading an array between its elements: at any points, or on a scaled grid, an axis at a time."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from rabbet.ops import elementwise as ops
+from rabbet.ops.creation import arange, cast, tensor
+from rabbet.ops.indexing import gather, merge_indexed_axes
+from rabbet.ops.shapes import moveaxis, reshape
+from rabbet.tensors import Tensor
+
+
+def _folded(index: Tensor, period: int, last: int) -> Tensor:
+    index = index % max(period, 1)
+    return ops.minimum(index, last - index)
+
+
+# Where an index outside an axis of that size reads.
+EDGES: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "constant": lambda index, size: ops.clip(index, 0, size - 1),
+    "nearest": lambda index, size: ops.clip(index, 0, size - 1),
+    "wrap": lambda index, size: index % size,
+    "mirror": lambda index, size: _folded(index, 2 * size - 2, 2 * size - 2),
+    "reflect": lambda index, size: _folded(index, 2 * size, 2 * size - 1),
+}
+
+
+def _neighbours(point: Tensor, is_linear: bool) -> list[tuple[Tensor, Tensor | None]]:
+    """The indices that a point reads along one axis, each with its weight."""
+    if not is_linear:
+        return [(cast(ops.sign(point) * ops.floor(abs(point) + 0.5), "int32"), None)]
+    below = ops.floor(point)
+    return [(cast(below, "int32"), 1 - (point - below)), (cast(below + 1, "int32"), point - below)]
+
+
+def sample(x: Tensor, points: Sequence[Tensor], is_linear: bool, edge: str, fill: Tensor) -> Tensor:
+    """`x` at coordinates on its leading axes. An integer coordinate has to be in range."""
+
+    def read(corner: Sequence[tuple[Tensor, Tensor | None]]) -> Tensor:
+        inside = [EDGES[edge](index, size) for (index, _), size in zip(corner, x.shape)]
+        values = gather(*merge_indexed_axes(x, [cast(i, "int64") for i in inside], 0), axis=0)
+        spare = (..., *[None] * (x.ndim - len(points)))
+        if edge == "constant":
+            tests = [i == index for i, (index, _) in zip(inside, corner)]
+            values = ops.where(functools.reduce(ops.bitwise_and, tests)[spare], values, fill)
+        weights = [weight for _, weight in corner if weight is not None]
+        return values * functools.reduce(ops.multiply, weights)[spare] if weights else values
+
+    choices = [[(p, None)] if "int" in p.dtype else _neighbours(p, is_linear) for p in points]
+    return functools.reduce(ops.add, map(read, itertools.product(*choices)))
+
+
+def sinc(x: Tensor) -> Tensor:
+    angle = math.pi * x
+    is_tiny = abs(angle) < 1e-4
+    safe = ops.where(is_tiny, 1, angle)
+    return ops.where(is_tiny, 1 - angle * angle / 6, ops.sin(safe) / safe)
+
+
+def _keys_cubic(d: Tensor) -> Tensor:
+    return ops.where(d < 1, 1 + d * d * (1.5 * d - 2.5), -0.5 * (d - 1) * (d - 2) ** 2)
+
+
+# Each filter's radius, and its weight at a distance within that.
+FILTERS: dict[str, tuple[int, Callable[[Tensor], Tensor]]] = {
+    "linear": (1, lambda d: 1 - d),
+    "cubic": (2, _keys_cubic),
+    "lanczos3": (3, lambda d: sinc(d) * sinc(d / 3)),
+    "lanczos5": (5, lambda d: sinc(d) * sinc(d / 5)),
+}
+
+
+def rescale_axis(
+    x: Tensor, axis: int, size: int, scale: Tensor, shift: Tensor, name: str, antialias: bool
+) -> Tensor:
+    """Stretch an axis by `scale`, move it by `shift` and read `size` cells. Outside is 0."""
+    (radius, weigh), length = FILTERS[name], x.shape[axis]
+    centres = ((arange(size) - shift + 0.5) / scale - 0.5)[:, None]
+    width = ops.maximum(1 / scale, 1) if antialias else tensor(1, scale.dtype)
+    # A band of the weights will do if its width is known. All of them make a matrix product.
+    taps = length if width.is_traced else min(math.ceil(2 * radius * float(width)) + 1, length)
+    first = ops.clip(cast(ops.ceil(centres - radius * width), "int32"), 0, length - taps)
+    positions = first + arange(taps)
+    distances = abs(centres - positions) / width
+    weights = ops.where(distances < radius, weigh(distances), 0)
+    totals = weights.sum(1, keepdims=True)
+    is_inside = (centres >= -0.5) & (centres <= length - 0.5) & (abs(totals) > 1e-4)
+    weights = cast(ops.where(is_inside, weights / ops.where(is_inside, totals, 1), 0), x.dtype)
+    if taps == length:
+        return moveaxis(moveaxis(x, axis, -1) @ weights.T, -1, axis)
+    bands = gather(x, cast(positions, "int64"), axis=axis)
+    return (bands * reshape(weights, (size, taps, *[1] * (x.ndim - axis - 1)))).sum(axis + 1)
+
+
+def resize_axis(x: Tensor, axis: int, size: int, name: str, antialias: bool) -> Tensor:
+    length = x.shape[axis]
+    if size == length:
+        return x
+    if name == "nearest":
+        nearest = (2 * np.arange(size) + 1) * length // (2 * size)
+        return gather(x, tensor(nearest, "int64"), axis=axis)
+    scale = tensor(size / length, "float64")
+    return rescale_axis(x, axis, size, scale, 0 * scale, name, antialias)

@@ -1,1 +1,0 @@
-"""`keras.ops.image`. Keras looks this module up, though Rabbet has none of its ops."""
