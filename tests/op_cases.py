@@ -251,6 +251,15 @@ CASES = {
     ),
     "one_hot": Case(lambda i: nn.one_hot(i, 3), lambda i: np.eye(4)[i][..., :3], [IDS], order=0),
     "embedding": Case(lambda table: nn.embedding(table, abs(IDS)), lambda t: t[abs(IDS)], [A]),
+    "sequences": Case(
+        lambda x: [f(x, [3, 1]) for f in (nn.sequence_mask, nn.sequence_last, nn.sequence_reverse)],
+        lambda x: [
+            x * [[[1]] * 3, [[1], [0], [0]]],
+            x[[0, 1], [2, 0]],
+            np.stack([x[0, ::-1], x[1]]),
+        ],
+        [CUBE],
+    ),
     "batch_norm": Case(
         lambda x, scale, offset: nn.batch_norm(x, *nn.moments(x, (0, 2)), scale, offset, axis=1),
         lambda x, scale, offset: oracles.standardize(x, (0, 2)) * scale[:, None] + offset[:, None],

@@ -9,7 +9,7 @@ from rabbet.compiler.pipeline import compile_graph
 from rabbet.context import context
 from rabbet.graph import Graph, Node, Value
 from rabbet.primitive import Params, Primitive
-from rabbet.state import Cell
+from rabbet.state import Cell, transaction
 from rabbet.tensors import Spec, Tensor
 from rabbet_kernels.device import Device, Program, Storage, device_lock, on_host
 from rabbet_kernels.errors import DeviceError
@@ -31,8 +31,9 @@ def _run_on_numpy(traced: Traced, arrays: Sequence[Storage]) -> list[Storage]:
     arguments = [Tensor.holding(on_host(array).copy()) for array in arrays]
     with context.using(place="cpu"):
         outputs = traced.graph.replay([*(cell.read() for cell in traced.cells), *arguments])
-    for cell, value in zip(traced.cells[: traced.written], outputs):
-        cell.write(value)
+    with transaction():
+        for cell, value in zip(traced.cells[: traced.written], outputs):
+            cell.write(value)
     return [x.array for x in outputs[traced.written :]]
 
 

@@ -138,6 +138,13 @@ class Movement(Primitive):
 
     view: Callable[..., View | list[View] | None]
 
+    def bind(self, inputs: Sequence[Tensor], params: Params) -> Sequence[Tensor]:
+        outputs = Primitive.bind(self, inputs, params)
+        if inputs[0].uncast is not None and "dtype" not in params:
+            for y, uncast in zip(outputs, self.bind([inputs[0].uncast], params)):
+                y.uncast = uncast
+        return outputs
+
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Assembly(Primitive):

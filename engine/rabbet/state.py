@@ -21,7 +21,7 @@ class Cell:
     see, or in both, and is copied across when the other is asked for.
     """
 
-    # Changes whenever that happens to any cell. While it stands still, a compiled step need not
+    # Changes just before that happens to any cell. While it stands still, a compiled step need not
     # look at its cells again.
     epoch = 0
 
@@ -47,11 +47,11 @@ class Cell:
             if self._tensor is None:
                 assert self._buffer is not None
                 _, array = self._buffer
+                Cell.epoch += 1
                 if isinstance(array, np.ndarray):  # Its address does not matter, so give it away.
                     self._tensor, self._buffer = Tensor.holding(array), None
                 else:
                     self._tensor = Tensor.holding(array.copy())
-                Cell.epoch += 1
             return self._tensor
 
     def write_to(self, frame: Frame | None, tensor: Tensor) -> None:
@@ -59,8 +59,8 @@ class Cell:
             frame.values[self] = frame.written[self] = tensor
             return
         with device_lock:
-            self._tensor, self._is_buffer_stale = tensor, True
             Cell.epoch += 1
+            self._tensor, self._is_buffer_stale = tensor, True
 
     def buffer(self, device: Device, writable: bool) -> Storage:
         """The array for a program to bind. The caller holds `device_lock`."""
@@ -69,14 +69,14 @@ class Cell:
             placed = device.place(value, copy=writable)
             if placed is value:
                 return placed
-            self._buffer, self._tensor = (device, placed), None
             Cell.epoch += 1
+            self._buffer, self._tensor, self._is_buffer_stale = (device, placed), None, False
         elif self._is_buffer_stale:
             device.overwrite(self._buffer[1], self.read_stored().storage)
         self._is_buffer_stale = False
         if writable and self._tensor is not None:
-            self._tensor = None
             Cell.epoch += 1
+            self._tensor = None
         return self._buffer[1]
 
 
@@ -94,6 +94,10 @@ class Frame:
     def first_read(self, cell: Cell) -> Tensor:
         return cell.read_stored() if self.parent is None else self.parent.read(cell)
 
+    def commit(self) -> None:
+        for cell, tensor in self.written.items():
+            cell.write_to(self.parent, tensor)
+
 
 @contextlib.contextmanager
 def transaction() -> Iterator[Frame]:
@@ -101,5 +105,8 @@ def transaction() -> Iterator[Frame]:
     frame = Frame()
     with context.using(frame=frame):
         yield frame
-    for cell, tensor in frame.written.items():
-        cell.write_to(frame.parent, tensor)
+    try:
+        frame.commit()
+    except BaseException:  # Ctrl-C must not leave some of them out.
+        frame.commit()
+        raise

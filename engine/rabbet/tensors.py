@@ -38,6 +38,8 @@ class Tensor(Operators):
     _placed: tuple[Device, Storage] | None = None
     _trace: Trace | None = None
     _value: Value
+    # What these integers were before a cast that may have hidden a bad one, if someone noted it.
+    uncast: Tensor | None = None
 
     @staticmethod
     def holding(array: Storage) -> Tensor:

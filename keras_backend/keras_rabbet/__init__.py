@@ -1,9 +1,20 @@
 """Rabbet as a Keras 3 backend. Importing this package does not import Keras."""
 
+import importlib
 import os
 import sys
+from typing import Any
 
-__all__ = ["activate"]
+__all__ = ["BucketedDataset", "activate", "check"]
+
+# These need Keras, so they are imported when first used.
+_HOMES = {"BucketedDataset": "bucketing", "check": "checking"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'keras_rabbet' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"keras_rabbet.{_HOMES[name]}"), name)
 
 
 def activate() -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from rabbet_kernels import expressions
 from rabbet_kernels.dtypes import HALVES, Array, Shape
 from rabbet_kernels.expansion import in_float32
-from rabbet_kernels.plan import Call, Loop, Plan, Step
+from rabbet_kernels.plan import Call, KernelStep, Loop, Plan, Result, Step
 
 # Held for any use of a device: its programs share an arena, and write variables in place.
 device_lock = threading.RLock()
@@ -125,6 +125,10 @@ class Device(ABC):
         """The launches that carry out `step`. They may use fresh buffers of their own."""
         if isinstance(step, Loop):
             parts = self.expand_loop(expressions.with_renderable_dtypes(step))
+            if step.results == (Result(0),) and len(step.reads) == 1:
+                for part in parts:
+                    if isinstance(part, KernelStep):
+                        part.is_copy = True
         else:
             parts = self._expand_call(step)
         steps: list[Step] = []

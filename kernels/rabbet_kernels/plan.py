@@ -18,7 +18,7 @@ class Step:
     writes: tuple[View, ...]
 
     @property
-    def blocks(self) -> Sequence[Sequence[Step]]:
+    def blocks(self) -> Sequence[list[Step]]:
         """The step lists nested in this one."""
         return ()
 
@@ -91,6 +91,7 @@ class KernelStep(Step):
     """One launch of a device's kernel."""
 
     pointwise: bool = False
+    is_copy: bool = False
     # For a kernel that can fail: the call whose reference kernel raises the error.
     checks: Call | None = None
 
@@ -110,7 +111,7 @@ class Branch(Step):
     cases: tuple[list[Step], ...]
 
     @property
-    def blocks(self) -> Sequence[Sequence[Step]]:
+    def blocks(self) -> Sequence[list[Step]]:
         return self.cases
 
 
@@ -123,8 +124,12 @@ class Repeat(Step):
     cursors: tuple[Cursor, ...]
 
     @property
-    def blocks(self) -> Sequence[Sequence[Step]]:
+    def blocks(self) -> Sequence[list[Step]]:
         return (self.body,)
+
+    @property
+    def may_fail(self) -> bool:
+        return not isinstance(self.turns, int) or super().may_fail  # Ctrl-C can stop it.
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ def plan_of(function, *args, updates=0):
     return compile_graph(rabbet.jit(function).graph(*args), updates, updates, CpuDevice())
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_a_random_program_gives_the_same_results_compiled(seed):
-    random_programs.check(seed)
+@pytest.mark.parametrize("seed", range(0, 40, 4))
+def test_random_programs_give_the_same_results_compiled(seed):
+    random_programs.check(range(seed, seed + 4), length=12)
 
 
 def test_an_optimizer_update_is_one_pass_in_place():

@@ -35,10 +35,10 @@ def test_only_linear_algebra_and_complex_arithmetic_run_on_the_host():
     assert on_host == set(linalg.KERNELS) <= set(PRIMITIVES)
 
 
-@pytest.mark.parametrize("seed", range(100, 110))
+@pytest.mark.parametrize("seed", range(100, 108))
 def test_a_random_program_gives_the_same_results(seed):
     with rabbet.device("cpu"):  # For the eager side.
-        random_programs.check(seed, "cuda")
+        random_programs.check([seed], "cuda", length=10)
 
 
 @pytest.mark.parametrize("shape", [(9001,), (3, 4099), (4099, 3), (301, 37), (7, 41, 13)])

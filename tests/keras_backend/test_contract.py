@@ -123,7 +123,7 @@ def test_data_parallelism_and_export_are_refused_clearly(tmp_path):
     assert keras.distribution.list_devices("cpu") == ["cpu:0"]
     with pytest.raises(ValueError, match="one device"):
         keras.distribution.initialize()
-    with pytest.raises((NotImplementedError, ImportError), match="(?i)tensorflow"):
+    with pytest.raises((NotImplementedError, ImportError), match=r"(?i)tensorflow"):
         small_model().export(tmp_path / "model")
 
 
@@ -158,7 +158,7 @@ def test_a_step_that_needs_a_data_dependent_shape_says_why_it_is_eager():
             return shape
 
     model = keras.Sequential([keras.Input((5,)), Distinct(name="odd")])
-    with pytest.warns(UserWarning, match="unique.*odd.*depends on the values"):
+    with pytest.warns(UserWarning, match=r"unique.*odd.*depends on the values"):
         assert_close(model.predict_on_batch(X), 2 * X)
-    with pytest.raises(rabbet.TracingError, match="nonzero.*depends on the values"):
+    with pytest.raises(rabbet.TracingError, match=r"nonzero.*depends on the values"):
         rabbet.jit(keras.ops.nonzero)(X)

@@ -1,6 +1,7 @@
 """The shape that Keras declares is the shape computed, and what cannot fit is named."""
 
 import itertools
+import re
 
 import keras
 import numpy as np
@@ -13,6 +14,7 @@ import oracles
 import rabbet
 from helpers import assert_close, normal
 from rabbet import dtypes
+from rabbet.context import context
 from rabbet_kernels.dtypes import FLOAT8, NUMPY
 
 
@@ -117,3 +119,27 @@ def test_tensor_operators_promote_as_keras_does():
     for a, b in itertools.product(names, [*names, int, float]):
         other = b(1) if isinstance(b, type) else rabbet.ones((), b)
         assert (rabbet.ones((), a) * other).dtype == keras.backend.result_type(a, b), (a, b)
+
+
+def test_a_name_with_quotes_and_comment_marks_changes_nothing(executor):
+    @rabbet.jit
+    def lookup(ids):
+        with context.using(layer="*/"):  # Keras itself refuses a name with a slash.
+            return rabbet.nn.embedding(normal(3, 2), ids) * 2
+
+    name = "a\"'\n*\\ %s {0} #define x ??"
+    model = keras.Sequential([keras.Input((2,), dtype="int32"), layers.Embedding(3, 2, name=name)])
+    assert_close(model.predict_on_batch(np.eye(2)), model.get_weights()[0][np.eye(2, dtype=int)])
+    assert_close(lookup(np.arange(3)), 2 * normal(3, 2))
+    for run, expected in ((model.predict_on_batch, name), (lookup, "*/")):
+        with pytest.raises(rabbet.BoundsError, match=re.escape(expected)):
+            run(3 * np.eye(2))
+
+
+def test_two_thousand_layers_train_without_deep_recursion():
+    x = inputs = keras.Input((2,))
+    for layer in [layers.Dense(2), *(layers.Rescaling(1.0, 0.5) for _ in range(1999))]:
+        x = layer(x)
+    model = keras.Model(inputs, x)
+    model.compile("sgd", "mae")
+    assert_close(model.train_on_batch(np.zeros((3, 2)), np.zeros((3, 2))), 999.5)

@@ -2,6 +2,8 @@
 
 from rabbet.compiler.arena import lay_out
 from rabbet.compiler.lowering import lower
+from rabbet.compiler.placement import without_idle_copies
+from rabbet.compiler.sparse_rows import update_used_rows
 from rabbet.graph import Graph
 from rabbet_kernels.device import Device
 from rabbet_kernels.memory import View
@@ -10,10 +12,11 @@ from rabbet_kernels.plan import Plan
 
 def compile_graph(graph: Graph, variables: int, updates: int, device: Device) -> Plan:
     """The graph's first inputs are `variables`, and its first `updates` outputs overwrite those."""
+    graph = update_used_rows(graph, updates)
     given = [View.fresh(value.shape, value.dtype) for value in graph.inputs]
     results = [View.fresh(value.shape, value.dtype) for value in graph.outputs[updates:]]
     for view in given[:updates]:
         view.buffer.is_state = True
     steps = lower(graph, given, [*given[:updates], *results], device)
     arena = lay_out(steps, {view.buffer for view in (*given, *results)})
-    return Plan(steps, given[:variables], given[variables:], results, arena)
+    return Plan(without_idle_copies(steps), given[:variables], given[variables:], results, arena)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rabbet_kernels.device import Device
 from rabbet_kernels.dtypes import ITEMSIZE
 from rabbet_kernels.memory import Buffer, View
-from rabbet_kernels.plan import Loop, Step
+from rabbet_kernels.plan import KernelStep, Loop, Step
 
 
 def can_overwrite(step: Step, old: Buffer, new: Buffer) -> bool:
@@ -52,3 +52,17 @@ def deliver(steps: list[Step], moves: Sequence[tuple[View, View]], device: Devic
         else:
             copies += device.specialize(Loop.copy(source, target))
     return steps + copies
+
+
+def without_idle_copies(steps: list[Step]) -> list[Step]:
+    """Drop each copy whose target has been placed on its source, as that of a scatter often is."""
+
+    def is_idle(step: Step) -> bool:
+        if not isinstance(step, KernelStep) or not step.is_copy:
+            return False
+        (source,), (target,) = step.reads, step.writes
+        return source.locate() == target.locate() and source.strides == target.strides
+
+    for block in (block for step in steps for block in step.blocks):
+        block[:] = without_idle_copies(block)
+    return [step for step in steps if not is_idle(step)]

@@ -7,6 +7,7 @@ from rabbet.nn.labels import cross_entropy, embedding, one_hot, sparse_cross_ent
 from rabbet.nn.norms import batch_norm, group_norm, layer_norm, moments, rms_norm
 from rabbet.nn.pooling import average_pool, max_pool
 from rabbet.nn.recurrent import gru, lstm
+from rabbet.nn.sequences import length_mask, sequence_last, sequence_mask, sequence_reverse
 
 __all__ = [
     "attention",
@@ -21,6 +22,7 @@ __all__ = [
     "group_norm",
     "gru",
     "layer_norm",
+    "length_mask",
     "log_softmax",
     "logsumexp",
     "lstm",
@@ -29,6 +31,9 @@ __all__ = [
     "one_hot",
     "relu",
     "rms_norm",
+    "sequence_last",
+    "sequence_mask",
+    "sequence_reverse",
     "sigmoid",
     "softmax",
     "softplus",

@@ -16,7 +16,8 @@ from rabbet.tensors import Tensor
 
 def embedding(table: Any, ids: Any) -> Tensor:
     """The rows of `table` at `ids`. An id outside the table, or negative, raises `BoundsError`."""
-    table = tensor(table)
+    table, ids = tensor(table), tensor(ids)
+    ids = ids if ids.uncast is None else ids.uncast
     rows = table.shape[check_axis("embedding", 0, table.shape)]
     advice = "Check the vocabulary, or give the table more rows (`input_dim`)."
     positions = check_index("embedding", ids, rows, wrap=False, noun="id", advice=advice)

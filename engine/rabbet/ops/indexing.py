@@ -27,16 +27,23 @@ _check_index = Primitive("check_index", _check_index_shape, can_raise=True, is_s
 
 
 def check_index(
-    op: str, indices: Any, size: int, *, wrap: bool = True, noun: str = "index", advice: str = ""
+    op: str,
+    indices: Any,
+    size: int,
+    *,
+    wrap: bool = True,
+    noun: str = "index",
+    advice: str = "",
+    least: int = 0,
 ) -> Tensor:
-    """Positions in `range(size)`. With `wrap`, negative indices count from the end."""
+    """Positions in `range(least, size)`. With `wrap`, negative indices count from the end."""
     indices = tensor(indices)
     if indices.dtype in COMPLEX:
         raise TypeError(f"{locate(op)}: an {noun} cannot be complex.")
     if indices.dtype == "bool":
         indices = cast(indices, "int32")
-    lowest = -size if wrap else 0
-    allowed = f"only {lowest} to {size - 1} are valid" if size else "none is valid"
+    lowest = -size if wrap else least
+    allowed = f"only {lowest} to {size - 1} are valid" if size > lowest else "none is valid"
     complaint = (
         f"{locate(op)}: {noun} ",
         f" is out of range for size {size}; {allowed}. {advice}".rstrip(),
@@ -123,7 +130,7 @@ def take(x: Any, indices: Any, axis: int = 0) -> Tensor:
     return gather(x, check_index("take", indices, x.shape[axis]), axis=axis)
 
 
-def _gather_along(x: Tensor, positions: Tensor, axis: int) -> Tensor:
+def gather_along(x: Tensor, positions: Tensor, axis: int) -> Tensor:
     grid = [cast(positions_along(x.shape, i), "int64") for i in range(x.ndim) if i != axis]
     grid.insert(axis, positions)
     return gather(*merge_indexed_axes(x, grid, 0), axis=0)
@@ -136,7 +143,7 @@ def take_along_axis(x: Any, indices: Any, axis: int) -> Tensor:
         problem = f"indices of shape {indices.shape} must have the rank of shape {x.shape}."
         raise shape_error("take_along_axis", problem)
     broadcast_shapes("take_along_axis", replace_axis(x.shape, axis, 1), indices.shape)
-    return _gather_along(x, check_index("take_along_axis", indices, x.shape[axis]), axis)
+    return gather_along(x, check_index("take_along_axis", indices, x.shape[axis]), axis)
 
 
 def locate_updates(x: Tensor, indices: Sequence[Any], values: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -173,4 +180,4 @@ def argsort(x: Any, axis: int = -1) -> Tensor:
 
 def sort(x: Any, axis: int = -1) -> Tensor:
     x = tensor(x)
-    return _gather_along(x, cast(argsort(x, axis), "int64"), check_axis("sort", axis, x.shape))
+    return gather_along(x, cast(argsort(x, axis), "int64"), check_axis("sort", axis, x.shape))

@@ -9,7 +9,9 @@ from keras.src.backend import config
 from keras.src.backend.common import dtypes
 
 import rabbet
+from keras_rabbet.src.layer import is_reading_ids
 from rabbet import Tensor
+from rabbet_kernels.dtypes import INTEGERS
 
 _WEAK = (bool, int, float)
 _WIDE = tuple(dtypes.BIT64_TO_BIT32_DTYPE)
@@ -33,7 +35,13 @@ def convert_to_tensor(
     if is_scipy_sparse(x):
         x = x.toarray()
     if dtype is not None:
-        return rabbet.tensor(x, dtypes.standardize_dtype(dtype))
+        dtype = dtypes.standardize_dtype(dtype)
+        if dtype in INTEGERS and getattr(x, "dtype", None) != dtype and is_reading_ids():
+            x, ids = convert_to_tensor(x), rabbet.tensor(x, dtype)
+            if ids.dtype != x.dtype:
+                ids.uncast = x if x.uncast is None else x.uncast
+            return ids
+        return rabbet.tensor(x, dtype)
     if keeps_64_bits() and getattr(x, "dtype", None) in _WIDE:
         return rabbet.tensor(x, x.dtype)
     tensor = rabbet.tensor(x)

@@ -4,8 +4,8 @@ from typing import Any
 
 from rabbet.context import context
 
-# Counts the edits to all layers and variables, so that a step can tell at a glance that there
-# were none.
+# Counts new variables and the edits to all layers and variables, so that a step can tell at a
+# glance that there were none.
 total = 0
 
 _ATTRIBUTE = "_rabbet_edits"
@@ -22,6 +22,11 @@ def note(owner: Any, name: str, value: Any) -> None:
     if not (isinstance(old, _SCALARS) and type(old) is type(value) and old == value):
         state[_ATTRIBUTE] = count(owner) + 1
         total += 1
+
+
+def note_new_variable() -> None:
+    global total
+    total += 1
 
 
 def count(owner: Any) -> int:

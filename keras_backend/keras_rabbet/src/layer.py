@@ -1,7 +1,11 @@
 """The first base class of every Keras layer."""
 
+import contextlib
 import threading
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import keras.src
 
 from keras_rabbet.src import edits, patches
 from rabbet.context import context
@@ -17,10 +21,30 @@ _BOOKKEEPING = frozenset(
 
 class _Running(threading.local):
     layer: Any = None
+    observer: Callable[..., None] | None = None
 
 
 # For ops whose meaning depends on the layer that calls them.
 running = _Running()
+
+
+def is_in_embedding() -> bool:
+    return running.layer is not None and isinstance(running.layer, keras.src.layers.Embedding)
+
+
+def is_reading_ids() -> bool:
+    """Whether a cast to integers is that of a model's input, or of an `Embedding`'s."""
+    return is_in_embedding() or hasattr(running.layer, "train_step")
+
+
+@contextlib.contextmanager
+def observing(observer: Callable[..., None]) -> Iterator[None]:
+    """Call `observer(layer, args, kwargs, result)` after each layer."""
+    outer, running.observer = running.observer, observer
+    try:
+        yield
+    finally:
+        running.observer = outer
 
 
 class BackendLayer:
@@ -32,7 +56,10 @@ class BackendLayer:
         outer = running.layer, context.layer
         running.layer, context.layer = self, self.path or self.name
         try:
-            return super().__call__(*args, **kwargs)  # type: ignore[misc]
+            result = super().__call__(*args, **kwargs)  # type: ignore[misc]
+            if running.observer:
+                running.observer(self, args, kwargs, result)
+            return result
         finally:
             running.layer, context.layer = outer
 

@@ -1,5 +1,7 @@
 """The only changes that Rabbet makes to Keras itself, each where Keras has no hook."""
 
+import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +10,9 @@ from keras.src.backend import config
 import rabbet
 
 Method = Callable[..., Any]
+
+_MAX_DEPTH = 100_000  # Calls between Python functions take none of the C stack.
+_RECURSION_LIMIT = threading.RLock()
 
 
 def allow_64_bits() -> None:
@@ -29,11 +34,26 @@ def _crop_by_indices(original: Method) -> Method:
     return crop
 
 
-_METHODS = {"RandomCrop": ("_random_crop", _crop_by_indices)}
+def _with_room_to_recurse(original: Method) -> Method:
+    """Keras orders a model's layers by recursion, which Python stops at about a thousand."""
+
+    def build_map(*args: Any) -> Any:
+        with _RECURSION_LIMIT:
+            limit = sys.getrecursionlimit()
+            sys.setrecursionlimit(limit + _MAX_DEPTH)
+            try:
+                return original(*args)
+            finally:
+                sys.setrecursionlimit(limit)
+
+    return build_map
 
 
-def amend(layer_class: type) -> None:
+def amend(layer_class: Any) -> None:
     """Called as each layer class is defined, which is after this plug-in has loaded."""
-    if layer_class.__module__.startswith("keras.") and layer_class.__name__ in _METHODS:
-        name, wrap = _METHODS[layer_class.__name__]
-        setattr(layer_class, name, wrap(getattr(layer_class, name)))
+    name = layer_class.__name__ if layer_class.__module__.startswith("keras.src.") else None
+    if name == "RandomCrop":
+        layer_class._random_crop = _crop_by_indices(layer_class._random_crop)
+    elif name == "Functional":
+        module: Any = sys.modules["keras.src.ops.function"]
+        module._build_map = _with_room_to_recurse(module._build_map)

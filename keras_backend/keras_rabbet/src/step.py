@@ -12,6 +12,7 @@ import rabbet
 from keras_rabbet.src import edits
 from keras_rabbet.src.batches import as_batch
 from keras_rabbet.src.conversion import plain
+from keras_rabbet.src.slots import add_slots
 from rabbet.context import context
 from rabbet.state import transaction
 
@@ -40,14 +41,24 @@ class Step:
         self._generator = None  # Keras's global seed generator, if a trace draws from it.
 
     def _call_model(self, batch: Any) -> Any:
+        """A layer may be built by this very call, after the step has listed the weights. Then its
+        assignments are dropped, and it runs again with them all."""
+        model, edits_before = self._model, edits.total
+        weights = len(model.trainable_variables) if self._method == "train_step" else None
         try:
-            return getattr(self._model, self._method)(batch)
+            with transaction() as frame:
+                result = getattr(model, self._method)(batch)
+                if edits.total == edits_before or weights in (None, len(model.trainable_variables)):
+                    return result
+                frame.written.clear()
         except ValueError as error:
             # Keras rewrites a loss's ValueError, and loses its class.
             cause = error.__cause__
             if isinstance(cause, rabbet.BoundsError | rabbet.ShapeError):
                 raise type(cause)(str(error)) from None
-            raise
+            if not (str(error).startswith("Unknown variable") and add_slots(model)):
+                raise
+        return self._call_model(batch)
 
     def _trace(self, batch: Any) -> Any:
         try:
@@ -91,5 +102,4 @@ class Step:
         return self._run_eagerly(batch)
 
     def _run_eagerly(self, batch: Any) -> Any:
-        with transaction():
-            return self._call_model(optree.tree_map(rabbet.tensor, batch))
+        return self._call_model(optree.tree_map(rabbet.tensor, batch))

@@ -26,6 +26,7 @@ from keras_rabbet.src.batches import concatenate, first_batch, with_arrays
 from keras_rabbet.src.conversion import convert_to_tensor
 from keras_rabbet.src.ops.transforms import gradients_of
 from keras_rabbet.src.step import Step
+from keras_rabbet.src.variable import restoring
 from rabbet.devices import running_ahead
 
 Logs = dict[str, Any]
@@ -305,8 +306,9 @@ class Trainer(BaseTrainer):
         if any(self._get_unbuilt_components()):
             self._build_on(data)
         function = make_function()
-        self.reset_metrics()
-        logs = pythonify_logs(function([data]))
+        with restoring(self.metrics_variables):
+            self.reset_metrics()
+            logs = pythonify_logs(function([data]))
         return logs if return_dict else self._flatten_metrics_in_order(logs)
 
     def train_on_batch(

@@ -1,5 +1,7 @@
 """Keras variables, stored in the engine's cells."""
 
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from keras.src.backend.common import KerasVariable
@@ -28,6 +30,7 @@ class Variable(KerasVariable):
             self._direct_assign(convert_to_tensor(value, self._dtype))
 
     def _initialize(self, value: Tensor) -> None:
+        edits.note_new_variable()
         self._cell = Cell(convert_to_tensor(value, self._dtype))
 
     def _initialize_with_initializer(self, initializer: Any) -> None:
@@ -62,3 +65,15 @@ def uncast_value(variable: Variable, scope: StatelessScope | None) -> Tensor:
     if value is None:
         return convert_to_tensor(variable._initializer(variable.shape, dtype=variable._dtype))
     return value
+
+
+@contextlib.contextmanager
+def restoring(variables: Sequence[Variable]) -> Iterator[None]:
+    """Put these variables back as they were if the block raises."""
+    values = [variable._value for variable in variables]
+    try:
+        yield
+    except Exception:
+        for variable, value in zip(variables, values):
+            variable._value = value
+        raise

@@ -16,7 +16,7 @@ from rabbet_kernels.memory import ALIGNMENT, Buffer, View
 from rabbet_kernels.plan import Branch, Call, Plan, Repeat, Step
 
 # In the order of runtime.c's enum.
-Opcode = enum.IntEnum("Opcode", "END LAUNCH HOST SET JUMP JUMP_IF SWITCH", start=0)
+Opcode = enum.IntEnum("Opcode", "END LAUNCH HOST SET JUMP JUMP_IF SWITCH POLL", start=0)
 _OUT_OF_MEMORY = -2
 _WORTH_ALIGNING = 1 << 12
 _ZERO_SLOT, _ARENA_SLOT, _FIRST_ARGUMENT_SLOT = range(3)
@@ -112,6 +112,8 @@ class _Encoder:
             self.table += [Opcode.SET, counter, _ZERO_SLOT, repeat.turns]
         self.table += [Opcode.JUMP, 0]  # To the test, which follows the body.
         body = len(self.table)
+        if not isinstance(repeat.turns, int):
+            self.table.append(Opcode.POLL)
         self.encode(repeat.body)
         for cursor in repeat.cursors:
             slot = self.slots[cursor]
@@ -159,6 +161,9 @@ class CpuProgram(Program):
         _memory, self._slots[_ARENA_SLOT] = self._arena.reserve(self._arena_bytes)
         position = 0
         while (position := self._run_plan(*self._addresses, position)) >= 0:
+            if self._table[position] == Opcode.POLL:
+                position += 1
+                continue
             call, addresses, position = self._host_calls[position]
             self._run_on_numpy(call, addresses)
         if position == _OUT_OF_MEMORY:

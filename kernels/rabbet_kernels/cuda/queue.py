@@ -1,8 +1,12 @@
 """Queues the steps of a plan on the GPU: directly, or as captured graphs."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +27,26 @@ def _needs_host(step: Step) -> bool:
     )
 
 
+@contextlib.contextmanager
+def _interrupts_held() -> Iterator[Callable[[], None]]:
+    """Ctrl-C takes effect when the block ends, or when it calls the function that it is given."""
+    handler, held = signal.getsignal(signal.SIGINT), list[Any]()
+
+    def deliver() -> None:
+        if held and callable(handler):
+            handler(*held.pop())
+
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield deliver
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield deliver
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        deliver()
+
+
 class Queue:
     """`bases` gives the address of every homeless buffer.
 
@@ -34,6 +58,10 @@ class Queue:
         self._gpu, self._steps, self._bases = gpu, steps, bases
         self._words = {s: self._pack(s.words) for s in walk(steps) if isinstance(s, Launch)}
         self._pieces: dict[int, list[tuple[bool, list[Step]]]] = {}
+        self._is_one_piece = not any(map(_needs_host, steps))
+        written = (view.buffer.resolve()[0] for step in steps for view in step.writes)
+        self._writes_state = any(buffer.is_state for buffer in written)
+        self._deliver_interrupts: Callable[[], None] = lambda: None
         # By a piece's first step: its graph, or None once it has run without one.
         self._graphs: dict[Step, Callable[[], None] | None] = {}
 
@@ -46,7 +74,12 @@ class Queue:
         self._graphs.clear()
 
     def run(self, use_graphs: bool) -> None:
-        self._run_block(self._steps, use_graphs)
+        # Unless it is all one graph, state is written by several launches.
+        if not self._writes_state or (self._is_one_piece and self._graphs.get(self._steps[0])):
+            self._run_block(self._steps, use_graphs)
+            return
+        with _interrupts_held() as self._deliver_interrupts:
+            self._run_block(self._steps, use_graphs)
 
     def _run_block(self, steps: Sequence[Step], use_graphs: bool) -> None:
         if id(steps) not in self._pieces:
@@ -85,6 +118,7 @@ class Queue:
     def _repeat(self, step: Repeat, use_graphs: bool) -> None:
         if not isinstance(step.turns, int):
             while self._read(step.turns) > 0:
+                self._deliver_interrupts()  # Such a loop may never end, and precedes all writes.
                 self._run_block(step.body, use_graphs)
             return
         starts = [self._address(cursor.sequence) for cursor in step.cursors]

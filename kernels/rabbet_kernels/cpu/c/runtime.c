@@ -9,7 +9,9 @@ enum {
     JUMP,    /* target */
     JUMP_IF, /* slot, target: taken unless the slot is 0 */
     SWITCH,  /* address of an int32, target count, targets */
+    POLL,    /* Now and then, lets Python see to its signals. */
 };
+#define POLL_NANOSECONDS 50000000
 enum { FINISHED = -1, OUT_OF_MEMORY = -2 };
 
 INLINE char *address(const i64 *slots, const i64 *entry) {
@@ -17,7 +19,7 @@ INLINE char *address(const i64 *slots, const i64 *entry) {
 }
 
 static i64 walk(const i64 *table, i64 *slots, i64 position) {
-    for (;;) {
+    for (i64 deadline = 0;;) {
         const i64 *row = table + position;
         switch (row[0]) {
         case LAUNCH: {
@@ -28,6 +30,11 @@ static i64 walk(const i64 *table, i64 *slots, i64 position) {
             break;
         }
         case HOST: return position;
+        case POLL:
+            if (!deadline) deadline = nanoseconds() + POLL_NANOSECONDS;
+            else if (nanoseconds() > deadline) return position;
+            position++;
+            break;
         case SET:
             slots[row[1]] = (i64)address(slots, row + 2);
             position += 4;

@@ -3,11 +3,9 @@
 import math
 from typing import Any
 
-import keras.src
-
 import rabbet
 from keras_rabbet.src.conversion import along, canonical, convert_to_tensor
-from keras_rabbet.src.layer import running
+from keras_rabbet.src.layer import is_in_embedding
 from rabbet import Tensor
 from rabbet.ops.arguments import as_ints
 from rabbet.ops.indexing import check_index
@@ -16,7 +14,7 @@ from rabbet.ops.indexing import check_index
 def take(x: Any, indices: Any, axis: int | None = None) -> Tensor:
     x, axis = along(x, axis)
     # Embedding only calls `take`, but there a negative id is a mistake, not a count from the end.
-    if axis == 0 and isinstance(running.layer, keras.src.layers.Embedding):
+    if axis == 0 and is_in_embedding():
         return rabbet.nn.embedding(x, indices)
     return rabbet.take(x, indices, axis)
 
