@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rabbet.state import Frame
+    from rabbet.stopwatch import Stopwatch
     from rabbet.tape import Tape
     from rabbet.trace import Trace
 
@@ -19,6 +20,7 @@ class _Context(threading.local):
     tapes: tuple[Tape, ...] = ()
     place: str | None = None  # "cpu" or "gpu:N", inside a `device` block.
     runs_ahead: bool = False  # See `devices.running_ahead`.
+    stopwatch: Stopwatch | None = None
     layer: str = ""  # The path of the layer that is running, for errors and printed graphs.
 
     @property

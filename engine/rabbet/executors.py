@@ -42,15 +42,20 @@ class _DeviceRunner:
         self._device, self._cells, self._written = device, traced.cells, traced.written
         with device_lock:
             plan = compile_graph(traced.graph, len(traced.cells), traced.written, device)
-            self._program = device.load(plan)
+            self._plan, self._program = plan, device.load(plan)
         self._bound_at = -1
 
     def __call__(self, arrays: Sequence[Storage]) -> Sequence[Storage]:
         with device_lock:
+            if watch := context.stopwatch:
+                watch.prepare(self._plan, self._cells[: self._written])
             if self._bound_at != Cell.epoch:
                 cells = enumerate(self._cells)
                 self._program.bind([c.buffer(self._device, i < self._written) for i, c in cells])
                 self._bound_at = Cell.epoch
+            if watch:
+                results, watch.seconds_in_plans = self._program.run_timed(arrays, watch.steps)
+                return results
             return self._program.run(arrays, wait=not context.runs_ahead)
 
 

@@ -5,10 +5,10 @@ import os
 import sys
 from typing import Any
 
-__all__ = ["BucketedDataset", "activate", "check"]
+__all__ = ["BucketedDataset", "activate", "check", "profile"]
 
 # These need Keras, so they are imported when first used.
-_HOMES = {"BucketedDataset": "bucketing", "check": "checking"}
+_HOMES = {"BucketedDataset": "bucketing", "check": "checking", "profile": "profiling"}
 
 
 def __getattr__(name: str) -> Any:

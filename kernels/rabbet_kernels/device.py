@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
@@ -51,6 +52,11 @@ def on_host(storage: Storage) -> Array:
     return storage if isinstance(storage, np.ndarray) else storage.to_host()
 
 
+def note_run(steps: dict[Step, tuple[float, int]], step: Step, start: float) -> None:
+    seconds, runs = steps.get(step, (0, 0))
+    steps[step] = seconds + time.perf_counter() - start, runs + 1
+
+
 class Arena(Generic[Memory]):
     """The temporary memory that a device's programs share, as large as the largest needs."""
 
@@ -90,6 +96,13 @@ class Program(ABC):
         Without `wait`, a device may raise that error later, whenever it is next waited for. Until
         then it writes no state.
         """
+
+    @abstractmethod
+    def run_timed(
+        self, inputs: Sequence[Storage], steps: dict[Step, tuple[float, int]] | None
+    ) -> tuple[Sequence[Storage], float]:
+        """The results, and the seconds spent outside Python. Given `steps`, it also notes there
+        the seconds that each launch took in all, and how often it ran."""
 
 
 class Device(ABC):
@@ -133,6 +146,7 @@ class Device(ABC):
             parts = self._expand_call(step)
         steps: list[Step] = []
         for part in parts:
+            part.work = step.work
             if isinstance(part, Loop | Call) and part is not step:
                 steps += self.specialize(part)
             else:
@@ -142,6 +156,8 @@ class Device(ABC):
     def _expand_call(self, call: Call) -> list[Step]:
         if all(view.size == 0 for view in call.writes):
             return []
+        if call.op == "matmul" and not call.reads[0].size:
+            return [Loop.fill(call.writes[0], 0)]
         # Empty operands are rare and cost nothing on NumPy, so no kernel needs to handle them.
         if call.op not in self.kernels or any(view.size == 0 for view in call.reads):
             return [call]

@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rabbet_kernels.dtypes import Shape
+from rabbet_kernels.dtypes import ITEMSIZE, Shape
 from rabbet_kernels.memory import Buffer, Cursor, View
+
+
+@dataclass(eq=False)
+class Work:
+    """A loop or a call, as a profile reports it. A device may make several steps of it."""
+
+    layer: str
+    kernel: str
+    flops: int
+    nbytes: int
 
 
 @dataclass(eq=False)
@@ -16,6 +27,7 @@ class Step:
 
     reads: tuple[View, ...]
     writes: tuple[View, ...]
+    work: Work | None = field(default=None, kw_only=True)
 
     @property
     def blocks(self) -> Sequence[list[Step]]:
@@ -153,3 +165,22 @@ def walk(steps: Sequence[Step]) -> Iterator[Step]:
         yield step
         for block in step.blocks:
             yield from walk(block)
+
+
+def describe(step: Loop | Call, layer: str) -> Work:
+    views = (*step.reads, *step.writes)
+    counts = [math.prod(n for n, stride in zip(v.shape, v.strides) if stride) for v in views]
+    nbytes = sum(count * ITEMSIZE[view.dtype] for count, view in zip(counts, views))
+    if isinstance(step, Loop):
+        sums = sum(result.reducer is not None for result in step.results)
+        kernel = "reduction" if sums else "element-wise" if step.body else "copy"
+        return Work(layer, kernel, math.prod(step.shape) * (len(step.body) + sums), nbytes)
+    flops = 0
+    if step.op == "matmul":
+        flops = 2 * step.writes[0].size * step.reads[0].shape[-1]
+    elif step.op.startswith("conv"):
+        (first, second), result = step.reads[:2], step.writes[0]
+        roles = {"conv": (result, second), "conv_input_grad": (first, second)}
+        outputs, kernel_view = roles.get(step.op, (second, result))
+        flops = 2 * outputs.size * math.prod(kernel_view.shape[:-1])
+    return Work(layer, step.op, flops, nbytes)

@@ -11,6 +11,7 @@ import pytest
 import rabbet
 from helpers import run_python
 from rabbet.state import transaction
+from rabbet_kernels.device import device_lock
 
 WATCHED = ("rabbet/state.py", "rabbet/executors.py", "cuda/queue.py")
 
@@ -51,6 +52,7 @@ def test_an_interrupt_at_any_line_leaves_all_writes_or_none(is_compiled, executo
     for line in itertools.count():
         function = rabbet.jit(step) if is_compiled else step
         was_stopped = interrupted(function, line)
+        assert not device_lock._is_owned()
         assert len({float(v.max()) for v in variables}) == 1
         if not was_stopped:
             break

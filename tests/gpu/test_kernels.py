@@ -31,7 +31,8 @@ def test_only_linear_algebra_and_complex_arithmetic_run_on_the_host():
         function, inputs = selfcheck.prepare(probe)
         plan = compile_graph(rabbet.jit(function).graph(*inputs), 0, 0, devices.gpu(0))
         calls = [step for step in walk(plan.steps) if isinstance(step, Call)]
-        on_host |= {c.op for c in calls if "complex" not in c.reads[0].dtype + c.writes[0].dtype}
+        is_real = [not any("complex" in v.dtype for v in (*c.reads, *c.writes)) for c in calls]
+        on_host |= {c.op for c, real in zip(calls, is_real) if real or c.op == "eig"}
     assert on_host == set(linalg.KERNELS) <= set(PRIMITIVES)
 
 

@@ -24,7 +24,8 @@ def folder(tmp_path_factory):
         model.save(folder / f"{name}.keras")
         np.savez(folder / f"{name}.npz", x, y)
     command = [sys.executable, keras_models.__file__, folder]
-    subprocess.run(command, env={**os.environ, "KERAS_BACKEND": "jax"}, check=True)
+    on_jax = {"KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu"}  # On a GPU it would round to TF32.
+    subprocess.run(command, env={**os.environ, **on_jax}, check=True)
     return folder
 
 

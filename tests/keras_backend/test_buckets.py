@@ -99,7 +99,7 @@ def test_only_the_latest_traces_are_kept(monkeypatch):
     model = reader()
     for length in range(1, 9):
         model.predict_on_batch(np.ones((1, length), "int32"))
-    assert len(model.predict_function._compiled._entries) == 4
+    assert len(model.predict_function.compiled._entries) == 4
 
 
 LENGTHS = [5, 1, 9, 0, 4, 12, 3, 8, 2, 5, 7]

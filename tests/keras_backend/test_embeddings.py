@@ -36,7 +36,7 @@ def whole_table_passes(model, monkeypatch):
     monkeypatch.setattr("rabbet.executors.compile_graph", spy)
     for shift in range(3):
         model.train_on_batch(np.roll(IDS, shift), TARGETS)
-    steps = [step for plan in plans for step in walk(plan.steps) if step.is_pointwise]
+    steps = [step for plan in plans if plan.state for step in walk(plan.steps) if step.is_pointwise]
     return sum(any(view.size >= ROWS for view in step.writes) for step in steps)
 
 

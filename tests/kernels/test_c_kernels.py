@@ -9,7 +9,8 @@ import pytest
 import oracles
 import rabbet
 from helpers import assert_close, exact, normal, run_python
-from rabbet import nn, random
+from rabbet import devices, nn, random
+from rabbet.compiler.pipeline import compile_graph
 from rabbet_kernels.dtypes import HALVES, NUMPY
 
 
@@ -131,3 +132,26 @@ def test_the_narrowest_vectors():
 @pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
 def test_clang():
     assert run_python(WORKOUT, CC="clang").stdout
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "padding"),
+    [
+        ((3, 13, 11, 16), 16, "same"),
+        ((5, 11, 12, 19), 83, "valid"),
+        ((2, 9, 30, 70), 33, [(3, 0), (0, 2)]),
+        ((30, 4, 3, 256), 17, "same"),
+        ((25, 4, 4, 512), 1024, "same"),
+    ],
+)
+def test_winograd_convolution_in_all_three_passes(shape, filters, padding):
+    def passes(x, kernel):
+        y = nn.conv(x, kernel, padding=padding)
+        return (y * y).sum(), y
+
+    x, kernel = normal(*shape), normal(3, 3, shape[-1], filters)
+    function = rabbet.grad(passes, (0, 1), has_aux=True)
+    plan = compile_graph(rabbet.jit(function).graph(x, kernel), 0, 0, devices.cpu())
+    assert "convolve" in [step.kernel.name for step in plan.steps]
+    expected = function(exact(x.astype("float64")), exact(kernel.astype("float64")))
+    assert_close(rabbet.jit(function, executor="c")(x, kernel), expected, 3e-6)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from rabbet_kernels.device import Device
 from rabbet_kernels.dtypes import ITEMSIZE, Shape
 from rabbet_kernels.memory import Buffer, View
-from rabbet_kernels.plan import Call, Instruction, Loop, Result, Step
+from rabbet_kernels.plan import Call, Instruction, Loop, Result, Step, describe
 
 _MAX_GROUP_OPS = 96  # Bounds a kernel's compile time and its need for registers.
 _MAX_RECOMPUTED_OPS = 4
@@ -28,6 +28,7 @@ class _Group:
     shape: Shape
     reduced_axes: Shape | None = None
     ops: int = 0
+    layer: str = ""
     stores: list[tuple[Operand, View, str | None]] = field(default_factory=list)
     merged_into: _Group | None = None
 
@@ -60,7 +61,8 @@ Operand = Term | View
 class Schedule:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._order: list[Step | _Group] = []
+        self.layer = ""  # Of the op that is being added.
+        self._order: list[tuple[Step | _Group, str]] = []
         self._open: dict[_Group, None] = {}
         self._open_reductions: list[_Group] = []
         self._writers: dict[Buffer, list[_Group]] = {}
@@ -97,16 +99,20 @@ class Schedule:
         # A reduction that waited longer would keep its large input alive, and find it cold.
         self._close(self._open_reductions)
         self._open_reductions.clear()
-        self._order.append(step)
+        self._order.append((step, self.layer))
 
     def finish(self) -> list[Step]:
         self._close(list(self._open))
         steps: list[Step] = []
-        for item in self._order:
-            if isinstance(item, _Group):
-                steps += self._device.specialize(_as_loop(item)) if item.stores else []
+        for item, layer in self._order:
+            if isinstance(item, _Group) and not item.stores:
+                continue
+            step = _as_loop(item) if isinstance(item, _Group) else item
+            if isinstance(step, Loop | Call):
+                step.work = describe(step, layer)
+                steps += self._device.specialize(step)
             else:
-                steps += self._device.specialize(item) if isinstance(item, Loop | Call) else [item]
+                steps.append(step)
         return steps
 
     def _store(self, group: _Group, value: Operand, to: View, reducer: str | None = None) -> None:
@@ -117,11 +123,11 @@ class Schedule:
         for group in map(_Group.find, groups):
             if group in self._open:
                 del self._open[group]
-                self._order.append(group)
+                self._order.append((group, group.layer))
 
     def _join(self, group: _Group, operands: Sequence[Operand]) -> tuple[_Group, list[Operand]]:
         """Merge the group of a new op with its neighbours. Returns it, and the operands in it."""
-        shape = group.shape
+        shape, group.layer = group.shape, self.layer
         operands = [
             x
             if isinstance(x, Term) and x.shape == shape

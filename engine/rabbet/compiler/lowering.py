@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 from rabbet.compiler.fusion import Operand, Schedule
 from rabbet.compiler.placement import deliver
@@ -34,6 +35,16 @@ def _fresh(value: Value | Operand) -> View:
     return View.fresh(value.shape, value.dtype)
 
 
+@contextlib.contextmanager
+def _invariant(views: Sequence[View]) -> Iterator[None]:
+    marked = [view.buffer for view in views if not view.buffer.is_invariant]
+    for buffer in marked:
+        buffer.is_invariant = True
+    yield
+    for buffer in marked:
+        buffer.is_invariant = False
+
+
 class _Lowering:
     def __init__(self, device: Device, inputs: dict[Value, View]) -> None:
         self.device = device
@@ -54,6 +65,7 @@ class _Lowering:
         return view
 
     def add(self, node: Node) -> None:
+        self.schedule.layer = node.layer
         inputs = [self.operand(value) for value in node.inputs]
         self._operands.update(zip(node.outputs, self._outputs(node, inputs), strict=True))
 
@@ -123,6 +135,13 @@ class _Lowering:
 
         xs, ys = [cursor(x) for x in rest[:scanned]], [cursor(y) for y in stacks]
         inputs = [*carry, *(x.item for x in xs), *rest[scanned:]]
-        body = lower(node.subgraphs[0], inputs, [*carry, *(y.item for y in ys)], self.device)
-        self.schedule.append(Repeat((*carry, *rest), (*carry, *stacks), body, length, (*xs, *ys)))
+        with _invariant(rest[scanned:] if length > 1 else ()):
+            body = lower(node.subgraphs[0], inputs, [*carry, *(y.item for y in ys)], self.device)
+        hoisted = [step for step in body if step.writes and step.writes[0].buffer.is_hoisted]
+        for step in hoisted:
+            step.writes[0].buffer.is_hoisted = False  # An outer loop may change its source.
+            self.schedule.append(step)
+            body.remove(step)
+        reads = (*carry, *rest, *(step.writes[0] for step in hoisted))
+        self.schedule.append(Repeat(reads, (*carry, *stacks), body, length, (*xs, *ys)))
         return [*carry, *stacks]

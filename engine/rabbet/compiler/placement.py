@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rabbet_kernels.device import Device
 from rabbet_kernels.dtypes import ITEMSIZE
 from rabbet_kernels.memory import Buffer, View
-from rabbet_kernels.plan import KernelStep, Loop, Step
+from rabbet_kernels.plan import KernelStep, Loop, Step, describe
 
 
 def can_overwrite(step: Step, old: Buffer, new: Buffer) -> bool:
@@ -50,7 +50,9 @@ def deliver(steps: list[Step], moves: Sequence[tuple[View, View]], device: Devic
         if is_free and (is_safe or not target.buffer.is_state):
             source.buffer.home = target.buffer, target.offset * ITEMSIZE[target.dtype]
         else:
-            copies += device.specialize(Loop.copy(source, target))
+            copy = Loop.copy(source, target)
+            copy.work = describe(copy, layer="")
+            copies += device.specialize(copy)
     return steps + copies
 
 

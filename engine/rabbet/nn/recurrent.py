@@ -9,7 +9,7 @@ from typing import Any
 from rabbet.control.scan import scan
 from rabbet.errors import shape_error
 from rabbet.ops.creation import promote, tensor, zeros
-from rabbet.ops.elementwise import sigmoid, tanh, where
+from rabbet.ops.elementwise import add, sigmoid, tanh, where
 from rabbet.ops.shapes import split, swapaxes, unstack
 from rabbet.tensors import Tensor
 
@@ -36,6 +36,11 @@ def _expect(op: str, what: str, value: Any, shape: tuple[int, ...], dtype: str) 
     if x.shape != shape:
         raise shape_error(op, f"{what} must have shape {shape}, not {x.shape}.")
     return x
+
+
+def _sums(a: Any, b: Tensor, gates: int) -> list[Tensor]:
+    """Adding after the split lets the sums fuse with the gates."""
+    return list(map(add, split(a, gates, axis=-1), split(b, gates, axis=-1)))
 
 
 def _recur(
@@ -80,7 +85,7 @@ def lstm(
 
     def cell(states: Sequence[Tensor], projected: Tensor) -> Sequence[Tensor]:
         hidden, memory = states
-        keep_new, keep_old, candidate, reveal = split(projected + hidden @ recurrent, 4, axis=1)
+        keep_new, keep_old, candidate, reveal = _sums(projected, hidden @ recurrent, 4)
         memory = recurrent_activation(keep_old) * memory
         memory = memory + recurrent_activation(keep_new) * activation(candidate)
         return recurrent_activation(reveal) * activation(memory), memory
@@ -118,7 +123,7 @@ def gru(
     def cell(states: Sequence[Tensor], projected: Tensor) -> Sequence[Tensor]:
         (hidden,), (update, reset, candidate) = states, split(projected, 3, axis=1)
         if reset_after:
-            inner = split(hidden @ recurrent + recurrent_bias, 3, axis=1)
+            inner = _sums(recurrent_bias, hidden @ recurrent, 3)
         else:
             inner = split(hidden @ gate_kernel, 2, axis=1)
         update, reset = (

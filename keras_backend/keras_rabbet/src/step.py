@@ -36,7 +36,7 @@ class Step:
         return self._merge([self._run(batch) for batch in batches])
 
     def _reset(self) -> None:
-        self._compiled = rabbet.jit(self._trace)
+        self.compiled = rabbet.jit(self._trace)
         self._is_traceable = True
         self._generator = None  # Keras's global seed generator, if a trace draws from it.
 
@@ -89,7 +89,7 @@ class Step:
         self._drop_stale_traces()
         if self._is_traceable:
             try:
-                return self._compiled(batch)
+                return self.compiled(batch)
             except rabbet.TracingError as error:
                 result = self._run_eagerly(batch)
                 self._is_traceable = False

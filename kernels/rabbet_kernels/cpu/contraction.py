@@ -15,7 +15,8 @@ DTYPES = ("float32", "float64", "int32")
 _TILE_ROWS = 6
 # A packed block of b stays in the L2 cache, and a tile's rows of a in L1.
 _MAX_DEPTH_BLOCK = 384
-_MAX_COLUMN_BLOCK = 128
+_SQUARE_BLOCK = 256
+_FEW_ROWS = 2 * _TILE_ROWS  # These read b so seldom that packing it does not pay.
 _MAX_ROW_BLOCK = 128 * _TILE_ROWS
 _ROWS_WORTH_PACKING = 16 * _TILE_ROWS  # Each block of rows packs b again.
 _TASK_PRODUCTS = 1 << 17
@@ -23,6 +24,12 @@ _TASKS_PER_THREAD = 2
 # A long sum into a small result, as in a kernel's gradient, is split along its depth.
 _MAX_PARTS = 64
 _MAX_PARTIAL_ELEMENTS = 1 << 18
+_MACROS = {
+    "TILE_ROWS": _TILE_ROWS,
+    "MAX_ROW_BLOCK": _MAX_ROW_BLOCK,
+    "MAX_DEPTH_BLOCK": _MAX_DEPTH_BLOCK,
+    "MAX_PACKED": _SQUARE_BLOCK**2,
+}
 
 
 def _even_blocks(size: int, count: int, granule: int = 1) -> tuple[int, int]:
@@ -34,6 +41,30 @@ def _even_blocks(size: int, count: int, granule: int = 1) -> tuple[int, int]:
 def _index(sizes: Shape, a: Iterable[int], b: Iterable[int], c: Iterable[int]) -> list[int]:
     axes = merge_axes(zip(sizes, a, b, c)) or [(1, 0, 0, 0)]
     return [len(axes), math.prod(sizes), *(number for axis in axes for number in axis)]
+
+
+def _blocks(
+    rows: int, columns: int, tile_columns: int, most_columns: int, tasks: int
+) -> tuple[Shape, Shape]:
+    """Blocks of rows and of columns, for about `tasks` tasks. Neither affects a sum."""
+    down, across = ceil_div(rows, _MAX_ROW_BLOCK), ceil_div(columns, most_columns)
+    while down * across < tasks:
+        if rows // down < 2 * _ROWS_WORTH_PACKING and columns > across * tile_columns:
+            across *= 2
+        elif rows > down * _TILE_ROWS:
+            down *= 2
+        else:
+            break
+    return _even_blocks(rows, down, _TILE_ROWS), _even_blocks(columns, across, tile_columns)
+
+
+def _packed(b: View, width: int, steps: list[Step]) -> View:
+    """A matrix as panels of that many columns, each contiguous."""
+    (depth, columns), (down, across) = b.shape, b.strides
+    panels = b.restride((columns // width, depth, width), (width * across, down, across))
+    steps.append(Loop.copy(panels, packed := View.fresh(panels.shape, b.dtype)))
+    packed.buffer.is_hoisted = True
+    return packed
 
 
 @dataclass(frozen=True)
@@ -59,48 +90,39 @@ class Contractor:
             after.append(combine_partials(target, c))
         c_strides = row_major_strides(c.shape) if parts > 1 else c.strides
 
-        rows, columns = c.shape[batch_rank:-1], c.shape[-1]
+        rows, columns, steps = c.shape[batch_rank:-1], c.shape[-1], list[Step]()
         tile_vectors = self.vector_registers // 8
-        row_blocks, column_blocks = self._blocks(
-            math.prod(rows),
-            columns,
-            tile_columns=tile_vectors * self.vector_bytes // ITEMSIZE[c.dtype],
-            tasks=ceil_div(self._task_count(c.size * depth), math.prod(batch) * parts),
-        )
-        depth_block, _ = _even_blocks(part_depth, ceil_div(part_depth, _MAX_DEPTH_BLOCK))
+        width = tile_vectors * self.vector_bytes // ITEMSIZE[c.dtype]
+        most_depth = _MAX_DEPTH_BLOCK if part_depth <= _MAX_DEPTH_BLOCK else _SQUARE_BLOCK
+        depth_block, _ = _even_blocks(part_depth, ceil_div(part_depth, most_depth))
+        most_columns = _SQUARE_BLOCK if depth_block <= _SQUARE_BLOCK else _SQUARE_BLOCK // 2
+        tasks = ceil_div(self._task_count(c.size * depth), math.prod(batch) * parts)
+        row_blocks, column_blocks = _blocks(math.prod(rows), columns, width, most_columns, tasks)
+
+        read, b_layout = b, (0, 0)
+        is_in_whole_panels = columns % width == 0 and depth_rank == 1
+        if is_in_whole_panels and b.buffer.is_invariant and not batch:
+            read, b_layout = _packed(b, width, steps), (depth * width, width)
+            down = max(row_blocks[1], min(self.threads, tasks))
+            if math.prod(rows) >= down * _FEW_ROWS and b.size <= 2 * _SQUARE_BLOCK**2:
+                # Each thread keeps to its own rows, as it does in the loops before and after.
+                row_blocks, column_blocks = _even_blocks(math.prod(rows), down), (columns, 1)
+        elif is_in_whole_panels and math.prod(rows) <= _FEW_ROWS:
+            b_layout = (width, b.strides[-2]) if b.strides[-1] == 1 and b.strides[-2] else b_layout
+
         args = [
-            *(columns, b.strides[-1], c.size, depth_block, part_depth, parts),
+            *(columns, b.strides[-1], c.size, depth_block, *b_layout, part_depth, parts),
             *(*row_blocks, *column_blocks),
             *_index(batch, a.strides, b.strides, c_strides),
             *_index(rows, a.strides[batch_rank:], [0] * len(rows), c_strides[batch_rank:]),
             *_index(depths, a.strides[-depth_rank:], b.strides[batch_rank:], [0] * depth_rank),
         ]
         kernel = library_kernel(
-            "contraction.c",
-            "contract",
-            c.dtype,
-            TILE_ROWS=_TILE_ROWS,
-            TILE_VECTORS=tile_vectors,
-            MAX_ROW_BLOCK=_MAX_ROW_BLOCK,
-            MAX_DEPTH_BLOCK=_MAX_DEPTH_BLOCK,
-            MAX_COLUMN_BLOCK=_MAX_COLUMN_BLOCK,
+            "contraction.c", "contract", c.dtype, TILE_VECTORS=tile_vectors, **_MACROS
         )
         tasks = math.prod(batch) * parts * row_blocks[1] * column_blocks[1]
-        return [Launch((a, b), (target,), kernel, args, tasks), *after]
+        return [*steps, Launch((a, read), (target,), kernel, args, tasks), *after]
 
     def _task_count(self, products: int) -> int:
         worthwhile = min(products // _TASK_PRODUCTS, self.threads * _TASKS_PER_THREAD)
         return max(worthwhile, 1) if self.threads > 1 else 1
-
-    @staticmethod
-    def _blocks(rows: int, columns: int, tile_columns: int, tasks: int) -> tuple[Shape, Shape]:
-        """Blocks of rows and of columns, for about `tasks` tasks. Neither affects a sum."""
-        down, across = ceil_div(rows, _MAX_ROW_BLOCK), ceil_div(columns, _MAX_COLUMN_BLOCK)
-        while down * across < tasks:
-            if rows // down < 2 * _ROWS_WORTH_PACKING and columns > across * tile_columns:
-                across *= 2
-            elif rows > down * _TILE_ROWS:
-                down *= 2
-            else:
-                break
-        return _even_blocks(rows, down, _TILE_ROWS), _even_blocks(columns, across, tile_columns)

@@ -7,7 +7,7 @@ import platform
 import numpy as np
 
 from rabbet_kernels import expressions
-from rabbet_kernels.cpu import contraction, convolution, indexing, program, windows
+from rabbet_kernels.cpu import contraction, convolution, indexing, program, windows, winograd
 from rabbet_kernels.cpu.cache import KernelCache, Source
 from rabbet_kernels.cpu.launch import C_TYPES, Launch
 from rabbet_kernels.cpu.loops import expand_loop
@@ -63,7 +63,8 @@ class CpuDevice(Device):
     def _convolve(self, call: Call) -> list[Step]:
         if is_depthwise(call):
             return windows.expand_window(call)
-        return getattr(convolution, call.op)(self._contractor, call)
+        method = winograd if winograd.suits(call) else convolution
+        return getattr(method, call.op)(self._contractor, call)
 
     def load(self, plan: Plan, *, is_step: bool = True) -> Program:
         kernels = dict.fromkeys(s.kernel for s in walk(plan.steps) if isinstance(s, Launch))
@@ -73,6 +74,6 @@ class CpuDevice(Device):
             for kernel in kernels
         }
         run_plan = libraries[_RUNTIME]["run_plan"]
-        run_plan.argtypes, run_plan.restype = [ctypes.c_int64] * 4, ctypes.c_int64
+        run_plan.argtypes, run_plan.restype = [ctypes.c_int64] * 5, ctypes.c_int64
         run = functools.partial(run_plan, self._threads)
         return program.CpuProgram(plan, functions, run, self._arena)

@@ -12,6 +12,9 @@ from rabbet_kernels.expansion import ceil_div, combine_partials, without_broadca
 from rabbet_kernels.memory import View, merge_axes
 from rabbet_kernels.plan import Loop, Step
 
+_SLOW_OPS = frozenset(
+    {"exp", "expm1", "log", "log1p", "erf", "sigmoid", "tanh", "power", "sin", "cos"}
+)
 _SHORT_ROW = 4
 _ENOUGH_TASKS = 8
 _ROW_GRANULE = 64  # Tasks that share a row meet on a vector and cache-line boundary.
@@ -31,7 +34,12 @@ def _ordered_axes(loop: Loop) -> list[Shape]:
     return axes if len(axes) > 1 else [(1, *[0] * len(views)), *axes]
 
 
-def _split(sizes: list[int], reduced: list[int]) -> tuple[int, int]:
+def _cost(loop: Loop) -> int:
+    """The work of an element, in units of a plain pass over memory."""
+    return 1 + sum(2 * (instruction.op in _SLOW_OPS) for instruction in loop.body)
+
+
+def _split(sizes: list[int], reduced: list[int], cost: int) -> tuple[int, int]:
     """The axis that tasks divide, and the positions that each takes."""
     total, items = math.prod(sizes), math.prod(sizes[axis] for axis in reduced)
     outermost = next((axis for axis, size in enumerate(sizes) if size > 1), 0)
@@ -43,7 +51,7 @@ def _split(sizes: list[int], reduced: list[int]) -> tuple[int, int]:
         per_task = ceil_div(TASK_ELEMENTS * sizes[axis], total)
         chunk = max(per_task, ceil_div(_MIN_PARTIAL_ITEMS * sizes[axis], items))
     else:
-        chunk, _ = divide_work(sizes[axis], total // sizes[axis])
+        chunk, _ = divide_work(sizes[axis], cost * total // sizes[axis])
     if axis == len(sizes) - 1:
         chunk = ceil_div(chunk, _ROW_GRANULE) * _ROW_GRANULE
     return axis, chunk
@@ -71,7 +79,7 @@ def expand_loop(loop: Loop) -> list[Step]:
         for axis, size in enumerate(sizes)
         if size > 1 and any(strides[axis][i] == 0 for i in reducers)
     ]
-    split_axis, chunk = _split(sizes, reduced)
+    split_axis, chunk = _split(sizes, reduced, _cost(loop))
     tasks = ceil_div(sizes[split_axis], chunk)
     task_strides = [chunk * stride for stride in strides[split_axis]]
 

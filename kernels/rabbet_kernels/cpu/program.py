@@ -3,6 +3,7 @@
 import ctypes
 import enum
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from rabbet_kernels import reference
 from rabbet_kernels.cpu.launch import Kernel, Launch
-from rabbet_kernels.device import Arena, Program, Storage, on_host
+from rabbet_kernels.device import Arena, Program, Storage, note_run, on_host
 from rabbet_kernels.dtypes import ITEMSIZE, NAMES, NUMPY, Array, Shape
 from rabbet_kernels.memory import ALIGNMENT, Buffer, View
 from rabbet_kernels.plan import Branch, Call, Plan, Repeat, Step
@@ -57,6 +58,7 @@ class _Encoder:
         self.constants: dict[Buffer, int] = {}
         # By position in the table: a step that Python runs, and where to go on after it.
         self.host_calls: dict[int, tuple[Call, int]] = {}
+        self.launches: dict[Step, int] = {}
         self.encode(plan.steps)
         self.table.append(Opcode.END)
 
@@ -76,7 +78,7 @@ class _Encoder:
         for step in steps:
             start = len(self.table)
             if isinstance(step, Launch):
-                views = (*step.reads, *step.writes)
+                views, self.launches[step] = (*step.reads, *step.writes), start
                 function = self.functions[step.kernel]
                 self.table += [Opcode.LAUNCH, function, step.tasks, len(views), len(step.args)]
                 self.table += [number for view in views for number in self.address(view)]
@@ -131,7 +133,7 @@ class CpuProgram(Program):
         self,
         plan: Plan,
         functions: Mapping[Kernel, int],
-        run_plan: Callable[[int, int, int], int],
+        run_plan: Callable[[int, int, int, int], int],
         arena: Arena[tuple[Array, int]],
     ) -> None:
         encoder = _Encoder(plan, functions)
@@ -143,7 +145,7 @@ class CpuProgram(Program):
             for position, (call, resume) in encoder.host_calls.items()
         }
         self._constants = list(encoder.constants)  # The table holds their addresses.
-        self._run_plan = run_plan
+        self._run_plan, self._launches = run_plan, encoder.launches
         self._arena, self._arena_bytes = arena, plan.arena.nbytes
         arena.release_with(self, plan.arena.nbytes)
         self._first_input = _FIRST_ARGUMENT_SLOT + len(plan.state)
@@ -155,20 +157,44 @@ class CpuProgram(Program):
     def bind(self, state: Sequence[Storage]) -> None:
         self._point_at(_FIRST_ARGUMENT_SLOT, state)
 
-    def run(self, inputs: Sequence[Storage], wait: bool = True) -> list[Array]:
-        arguments = [*map(place, inputs), *[empty(*result) for result in self._results]]
-        self._point_at(self._first_input, arguments)
-        _memory, self._slots[_ARENA_SLOT] = self._arena.reserve(self._arena_bytes)
+    def _prepare(self, inputs: Sequence[Storage]) -> tuple[list[Array], list[Array], Array]:
+        """The results to be, and the other memory that has to stay alive during the run."""
+        placed, results = list(map(place, inputs)), [empty(*result) for result in self._results]
+        self._point_at(self._first_input, placed + results)
+        memory, self._slots[_ARENA_SLOT] = self._arena.reserve(self._arena_bytes)
+        return results, placed, memory
+
+    def _walk(self, clock: int = 0, calls: dict[Step, tuple[float, int]] | None = None) -> None:
         position = 0
-        while (position := self._run_plan(*self._addresses, position)) >= 0:
+        while (position := self._run_plan(*self._addresses, position, clock)) >= 0:
             if self._table[position] == Opcode.POLL:
                 position += 1
                 continue
-            call, addresses, position = self._host_calls[position]
+            (call, addresses, position), start = self._host_calls[position], time.perf_counter()
             self._run_on_numpy(call, addresses)
+            if calls is not None:
+                note_run(calls, call, start)
         if position == _OUT_OF_MEMORY:
             raise MemoryError("There is not enough memory to start the C executor.")
-        return arguments[len(inputs) :]
+
+    def run(self, inputs: Sequence[Storage], wait: bool = True) -> list[Array]:
+        held = self._prepare(inputs)
+        self._walk()
+        return held[0]
+
+    def run_timed(
+        self, inputs: Sequence[Storage], steps: dict[Step, tuple[float, int]] | None
+    ) -> tuple[list[Array], float]:
+        held = self._prepare(inputs)
+        clock = None if steps is None else np.zeros_like(self._table)
+        start = time.perf_counter()
+        self._walk(0 if clock is None else clock.ctypes.data, steps)
+        seconds = time.perf_counter() - start
+        if steps is not None and clock is not None:
+            steps.update(
+                {s: (clock[i] / 1e9, int(clock[i + 1])) for s, i in self._launches.items()}
+            )
+        return held[0], seconds
 
     def _run_on_numpy(self, call: Call, addresses: Sequence[tuple[int, int]]) -> None:
         views = (*call.reads, *call.writes)

@@ -1,6 +1,7 @@
 """A plan on the GPU, with the memory of its constants, inputs and results."""
 
 import collections
+import time
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -11,7 +12,7 @@ from rabbet_kernels.cuda.queue import Queue
 from rabbet_kernels.device import Arena, Program, Storage
 from rabbet_kernels.dtypes import NUMPY, Array
 from rabbet_kernels.memory import Buffer, padded
-from rabbet_kernels.plan import Plan, walk
+from rabbet_kernels.plan import Plan, Step, walk
 
 
 class _Block:
@@ -93,6 +94,20 @@ class CudaProgram(Program):
             CudaArray(self._gpu, results.at(offset), view.shape, NUMPY[view.dtype])
             for view, offset in zip(self._plan.results, self._results.offsets.values())
         ]
+
+    def run_timed(
+        self, inputs: Sequence[Storage], steps: dict[Step, tuple[float, int]] | None
+    ) -> tuple[list[CudaArray], float]:
+        """Steps are timed without graphs, and each with its launch and a wait for it."""
+        self._queue.timings = steps
+        try:
+            results = self.run(inputs, wait=False)
+        finally:
+            self._queue.timings = None
+        with self._gpu.in_use():
+            start = time.perf_counter()
+            self._gpu.status.wait()
+            return results, time.perf_counter() - start
 
     def _execute(self, inputs: Sequence[Storage], arena: int, results: int) -> None:
         placed = list(map(self._gpu.place, inputs))

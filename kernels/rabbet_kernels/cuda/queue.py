@@ -5,6 +5,7 @@ import functools
 import itertools
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from rabbet_kernels import reference
 from rabbet_kernels.cuda.array import Gpu
 from rabbet_kernels.cuda.launch import Launch
 from rabbet_kernels.cuda.products import Gemm
+from rabbet_kernels.device import note_run
 from rabbet_kernels.dtypes import NUMPY, Array
 from rabbet_kernels.memory import Buffer, View
 from rabbet_kernels.plan import Branch, Call, Repeat, Step, walk
@@ -58,6 +60,7 @@ class Queue:
         self._gpu, self._steps, self._bases = gpu, steps, bases
         self._words = {s: self._pack(s.words) for s in walk(steps) if isinstance(s, Launch)}
         self._pieces: dict[int, list[tuple[bool, list[Step]]]] = {}
+        self.timings: dict[Step, tuple[float, int]] | None = None
         self._is_one_piece = not any(map(_needs_host, steps))
         written = (view.buffer.resolve()[0] for step in steps for view in step.writes)
         self._writes_state = any(buffer.is_state for buffer in written)
@@ -74,6 +77,7 @@ class Queue:
         self._graphs.clear()
 
     def run(self, use_graphs: bool) -> None:
+        use_graphs = use_graphs and self.timings is None
         # Unless it is all one graph, state is written by several launches.
         if not self._writes_state or (self._is_one_piece and self._graphs.get(self._steps[0])):
             self._run_block(self._steps, use_graphs)
@@ -101,6 +105,7 @@ class Queue:
     def _run_steps(self, steps: Sequence[Step], use_graphs: bool) -> None:
         driver = self._gpu.driver
         for step in steps:
+            start = time.perf_counter()
             if isinstance(step, Launch):
                 addresses = [*self._addresses(step), self._gpu.status.address]
                 driver.launch(step.kernel, step.blocks_in_grid, addresses, self._words[step])
@@ -114,6 +119,9 @@ class Queue:
             else:
                 assert isinstance(step, Call)
                 self._run_on_numpy(step)
+            if self.timings is not None and not step.blocks:
+                driver.synchronize()
+                note_run(self.timings, step, start)
 
     def _repeat(self, step: Repeat, use_graphs: bool) -> None:
         if not isinstance(step.turns, int):

@@ -20,12 +20,14 @@ typedef struct {
     i64 columns, b_column_stride; /* Columns are contiguous in c. */
     i64 c_part_stride;            /* Each part of a split depth writes a partial sum of its own. */
     i64 depth_block;
+    i64 b_panel_stride, b_depth_stride; /* If not 0, b is read where it lies, and not packed. */
     Blocks parts, row_blocks, column_blocks;
     /* The Index of batch, of row and of depth follow. */
 } Layout;
 
 typedef struct {
-    T panels[MAX_DEPTH_BLOCK * MAX_COLUMN_BLOCK];
+    T panels[MAX_PACKED], a_packed[MAX_DEPTH_BLOCK * TILE_ROWS];
+    i64 a_packed_rows[TILE_ROWS], a_packed_depths[MAX_DEPTH_BLOCK];
     i64 a_rows[MAX_ROW_BLOCK + TILE_ROWS], c_rows[MAX_ROW_BLOCK];
     i64 a_depths[MAX_DEPTH_BLOCK], b_depths[MAX_DEPTH_BLOCK];
 } Scratch;
@@ -100,7 +102,7 @@ typedef struct {
     const T *a, *panel;
     T *c;
     const i64 *a_rows, *c_rows, *a_depths;
-    i64 rows, columns, depth;
+    i64 rows, columns, depth, b_stride;
     int accumulate;
 } Tile;
 
@@ -123,13 +125,16 @@ INLINE void multiply_tile(const Tile *tile, const int rows, const int vectors) {
     const T *a[TILE_ROWS];
     UNROLL for (int i = 0; i < rows; i++) {
         a[i] = tile->a + tile->a_rows[i];
+        if (i < tile->rows) __builtin_prefetch(tile->c + tile->c_rows[i], 1);
         __asm__("" : "+r"(a[i])); /* Keeps GCC from redoing that sum at every depth. */
         UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = (Vector){0};
     }
-    const Vector *b = (const Vector *)tile->panel;
-    for (const i64 *k = tile->a_depths, *end = k + tile->depth; k < end; k++, b += vectors)
+    const T *b = tile->panel;
+    const i64 b_stride = tile->b_stride;
+    _Pragma("GCC unroll 2")
+    for (const i64 *k = tile->a_depths, *end = k + tile->depth; k < end; k++, b += b_stride)
         UNROLL for (int i = 0; i < rows; i++)
-            UNROLL for (int v = 0; v < vectors; v++) sums[i][v] += a[i][*k] * b[v];
+            UNROLL for (int v = 0; v < vectors; v++) sums[i][v] += a[i][*k] * ((const Vector *)b)[v];
 
     if (tile->rows == rows && tile->columns == vectors * LANES) {
         const int accumulate = tile->accumulate;
@@ -155,17 +160,35 @@ DEFINE_TILE(multiply_one_vector, 1)
 DEFINE_TILE(multiply_two_vectors, 2)
 DEFINE_TILE(multiply_full_width, TILE_VECTORS)
 
-static void multiply_block(Tile tile, const Scratch *s, T *c, i64 rows, i64 columns) {
-    for (i64 i = 0; i < rows; i += TILE_ROWS) {
-        tile.rows = least(TILE_ROWS, rows - i);
-        tile.a_rows = s->a_rows + i, tile.c_rows = s->c_rows + i;
-        for (i64 j = 0; j < columns; j += TILE_COLUMNS) {
-            tile.columns = least(TILE_COLUMNS, columns - j);
-            tile.panel = s->panels + j * tile.depth, tile.c = c + j;
+/* Where a is transposed, each depth is a cache line of its own, and those evict each other. */
+OUT_OF_LINE void pack_if_transposed(Tile *tile, Scratch *s) {
+    for (int i = 0; i < TILE_ROWS; i++) {
+        if (tile->a_rows[i] != tile->a_rows[0] + i) return;
+        s->a_packed_rows[i] = i;
+    }
+    for (i64 k = 0, depth = tile->depth; k < depth; k++) {
+        const T *from = tile->a + tile->a_rows[0] + tile->a_depths[k];
+        __builtin_prefetch(from + 2 * TILE_ROWS, 0, 2);
+        __builtin_memcpy(s->a_packed + k * TILE_ROWS, from, TILE_ROWS * sizeof(T));
+        s->a_packed_depths[k] = k * TILE_ROWS;
+    }
+    tile->a = s->a_packed, tile->a_rows = s->a_packed_rows, tile->a_depths = s->a_packed_depths;
+}
+
+/* `block` is a tile that spans the whole block. */
+static void multiply_block(const Tile *block, i64 panel_stride, Scratch *s) {
+    for (i64 i = 0; i < block->rows; i += TILE_ROWS) {
+        Tile tile = *block;
+        tile.rows = least(TILE_ROWS, block->rows - i), tile.a_rows += i, tile.c_rows += i;
+        if (block->columns > 4 * TILE_COLUMNS && block->depth > 64) pack_if_transposed(&tile, s);
+        for (i64 j = 0; j < block->columns; j += TILE_COLUMNS) {
+            tile.columns = least(TILE_COLUMNS, block->columns - j);
             const int vectors = panel_vectors(tile.columns);
+            tile.b_stride = block->b_stride ? block->b_stride : vectors * LANES;
             if (vectors == TILE_VECTORS) multiply_full_width(&tile);
             else if (vectors == 1) multiply_one_vector(&tile);
             else multiply_two_vectors(&tile);
+            tile.panel += panel_stride, tile.c += TILE_COLUMNS;
         }
     }
 }
@@ -190,7 +213,7 @@ KERNEL(contract) {
     i64 start[3];
     for (int operand = A; operand <= C; operand++)
         list_offsets(batch, operand, task, 1, start + operand);
-    const T *b = (const T *)operands[B] + start[B] + first_column * layout->b_column_stride;
+    const T *b = (const T *)operands[B] + start[B];
     T *c = (T *)operands[C] + start[C] + part * layout->c_part_stride + first_column;
 
     Scratch *s = scratch;
@@ -199,14 +222,22 @@ KERNEL(contract) {
     /* A short last tile computes its spare rows from real memory, and drops them. */
     for (int i = 0; i < TILE_ROWS; i++) s->a_rows[rows + i] = s->a_rows[rows - 1];
 
-    Tile tile = {.a = (const T *)operands[A] + start[A], .a_depths = s->a_depths};
+    Tile block = {(const T *)operands[A] + start[A], s->panels, c, s->a_rows, s->c_rows, s->a_depths,
+                  rows, columns, .b_stride = layout->b_depth_stride};
     const i64 end = least(depth->size, (part + 1) * layout->parts.size);
-    for (i64 k = part * layout->parts.size; k < end; k += tile.depth, tile.accumulate = 1) {
-        tile.depth = least(layout->depth_block, end - k);
-        list_offsets(depth, A, k, tile.depth, s->a_depths);
-        list_offsets(depth, B, k, tile.depth, s->b_depths);
-        pack(s->panels, b, s->b_depths, tile.depth, columns, layout->b_column_stride);
-        multiply_block(tile, s, c, rows, columns);
+    for (i64 k = part * layout->parts.size; k < end; k += block.depth, block.accumulate = 1) {
+        block.depth = least(layout->depth_block, end - k);
+        list_offsets(depth, A, k, block.depth, s->a_depths);
+        i64 panel_stride = layout->b_panel_stride;
+        if (panel_stride) {
+            block.panel = b + first_column / TILE_COLUMNS * panel_stride + k * block.b_stride;
+        } else {
+            const i64 stride = layout->b_column_stride;
+            list_offsets(depth, B, k, block.depth, s->b_depths);
+            pack(s->panels, b + first_column * stride, s->b_depths, block.depth, columns, stride);
+            panel_stride = TILE_COLUMNS * block.depth;
+        }
+        multiply_block(&block, panel_stride, s);
     }
     return 0;
 }

@@ -39,6 +39,29 @@ POWERS(8) POWERS(16) POWERS(32) POWERS(64)
 #define LN2_HIGH 0.693145751953125f
 #define LN2_LOW 1.42860682e-6f
 
+/* a * b + c, in one rounding where the CPU can. Spelled out, so that every loop rounds alike. */
+INLINE float32_v fused(float32_v a, float32_v b, float32_v c) {
+#if defined(__FMA__) && (VECTOR_BYTES < 64 || defined(__AVX512F__))
+    __asm__("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), "vm"(c));
+    return a;
+#elif defined(__aarch64__) && VECTOR_BYTES == 16
+    __asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
+    return c;
+#else
+    return a * b + c;
+#endif
+}
+
+/* The coefficients start with that of the highest power. */
+#define POLYNOMIAL(x, ...)                                                      \
+    ({                                                                          \
+        const float terms[] = {__VA_ARGS__};                                    \
+        float32_v sum = FLOAT(terms[0]);                                        \
+        UNROLL for (unsigned i = 1; i < sizeof(terms) / sizeof(float); i++)     \
+            sum = fused(sum, x, FLOAT(terms[i]));                               \
+        sum;                                                                    \
+    })
+
 INLINE float32_v fabs_float32(float32_v x) { return (float32_v)((int32_v)x & 0x7fffffff); }
 
 INLINE float32_v with_sign_of(float32_v x, float32_v magnitude) {
@@ -47,41 +70,41 @@ INLINE float32_v with_sign_of(float32_v x, float32_v magnitude) {
 
 INLINE float32_v power_of_two(int32_v n) { return (float32_v)((n + 127) << 23); }
 
-static inline float32_v exp_float32(float32_v x) {
+INLINE float32_v exp_float32(float32_v x) {
     x = select(float32, x > 89.0f, FLOAT(89), select(float32, x < -104.0f, FLOAT(-104), x));
-    float32_v shifted = x * 1.44269504f + 0x1.8p23f; /* The low bits now hold round(x / ln 2). */
-    float32_v whole = shifted - 0x1.8p23f, r = x - whole * LN2_HIGH - whole * LN2_LOW, r2 = r * r;
-    float32_v p = (0.00139461217f * r2 + (0.00836909873f * r + 0.0416662692f)) * r2
-                  + (0.166665166f * r + 0.5f);
+    float32_v shifted = fused(x, FLOAT(1.44269504f), FLOAT(0x1.8p23f));
+    float32_v whole = shifted - 0x1.8p23f; /* round(x / ln 2), as are the low bits of `shifted` */
+    float32_v r = fused(whole, FLOAT(-LN2_LOW), fused(whole, FLOAT(-LN2_HIGH), x)), r2 = r * r;
+    float32_v high = POLYNOMIAL(r, 0.00139461217f, 0.00836909873f, 0.0416662692f);
+    float32_v p = fused(high, r2, POLYNOMIAL(r, 0.166665166f, 0.5f));
     int32_v n = (int32_v)shifted - 0x4b400000;
     /* Two factors, so that the result can overflow and underflow but the factors cannot. */
-    return (p * r2 + r + 1.0f) * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
+    return (fused(p, r2, r) + 1.0f) * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
 }
 
 static inline float32_v log_float32(float32_v x) {
     int32_v n = ((int32_v)x - 0x3f3504f3) >> 23; /* x = m * 2^n, with m between 1/sqrt 2 and sqrt 2 */
     float32_v m = (float32_v)((int32_v)x - (n << 23)), whole = convert(float32, n);
     float32_v s = (m - 1.0f) / (m + 1.0f), u = s * s; /* log m = 2 atanh s */
-    float32_v series = (((2.0f / 9) * u + 2.0f / 7) * u + 2.0f / 5) * u + 2.0f / 3;
+    float32_v series = POLYNOMIAL(u, 2.0f / 9, 2.0f / 7, 2.0f / 5, 2.0f / 3);
     float32_v result = series * u * s + whole * LN2_LOW + 2.0f * s + whole * LN2_HIGH;
     result = select(float32, x < __builtin_inff(), result, x);
     result = select(float32, x < 0.0f, FLOAT(__builtin_nanf("")), result);
     return select(float32, x == 0.0f, FLOAT(-__builtin_inff()), result);
 }
 
-static inline float32_v tanh_float32(float32_v x) {
+INLINE float32_v tanh_float32(float32_v x) {
     float32_v a = fabs_float32(x), u = x * x;
-    float32_v p = (((-0.00576579264f * u + 0.0207000528f) * u - 0.0537611715f) * u + 0.133317489f) * u
-                  - 0.333332964f;
+    float32_v p = POLYNOMIAL(u, -0.00576579264f, 0.0207000528f, -0.0537611715f, 0.133317489f, -0.333332964f);
     float32_v far = 1.0f - 2.0f / (exp_float32(a + a) + 1.0f);
-    return with_sign_of(x, select(float32, a < 0.625f, p * u * a + a, far));
+    return with_sign_of(x, select(float32, a < 0.625f, fused(p * u, a, a), far));
 }
 
-static inline float32_v erf_float32(float32_v x) {
+INLINE float32_v erf_float32(float32_v x) {
     float32_v a = fabs_float32(x), u = x * x, t = select(float32, a > 4.0f, FLOAT(3), a - 1.0f);
-    float32_v near = (((((7.88249711e-5f * u - 0.000801885499f) * u + 0.00518931194f) * u
-                        - 0.0268543288f) * u + 0.112835975f) * u - 0.376126269f) * u + 1.12837917f;
-    float32_v log_erfc = (((((0.000153278281f * t - 0.00170857261f) * t + 0.0097411331f) * t
-                            - 0.0414192244f) * t - 0.84313674f) * t - 2.63896543f) * t - 1.84960553f;
+    float32_v near = POLYNOMIAL(u, 7.88249711e-5f, -0.000801885499f, 0.00518931194f, -0.0268543288f,
+                                0.112835975f, -0.376126269f, 1.12837917f);
+    float32_v log_erfc = POLYNOMIAL(t, 0.000153278281f, -0.00170857261f, 0.0097411331f, -0.0414192244f,
+                                    -0.84313674f, -2.63896543f, -1.84960553f);
     return with_sign_of(x, select(float32, a < 1.0f, near * a, 1.0f - exp_float32(log_erfc)));
 }

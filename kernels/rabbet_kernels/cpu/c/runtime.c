@@ -18,14 +18,17 @@ INLINE char *address(const i64 *slots, const i64 *entry) {
     return (char *)(slots[entry[0]] + entry[1]);
 }
 
-static i64 walk(const i64 *table, i64 *slots, i64 position) {
+/* `clock`, if there is one, collects a launch's nanoseconds and runs at its position and the next. */
+static i64 walk(const i64 *table, i64 *slots, i64 position, i64 *clock) {
     for (i64 deadline = 0;;) {
         const i64 *row = table + position;
         switch (row[0]) {
         case LAUNCH: {
             char *operands[row[3]];
             for (i64 i = 0; i < row[3]; i++) operands[i] = address(slots, row + 5 + 2 * i);
+            const i64 start = clock ? nanoseconds() : 0;
             if (launch((Kernel *)row[1], operands, row + 5 + 2 * row[3], row[2])) return position;
+            if (clock) clock[position] += nanoseconds() - start, clock[position + 1]++;
             position += 5 + 2 * row[3] + row[4];
             break;
         }
@@ -48,11 +51,11 @@ static i64 walk(const i64 *table, i64 *slots, i64 position) {
 }
 
 /* Runs from `position` on. Returns the position of a step that needs Python, or a status. */
-i64 run_plan(i64 threads, const i64 *table, i64 *slots, i64 position) {
+i64 run_plan(i64 threads, const i64 *table, i64 *slots, i64 position, i64 *clock) {
     if (!start_pool(threads)) return OUT_OF_MEMORY;
     i64 mode = float_mode();
     set_float_mode(mode | FLUSH_TO_ZERO);
-    position = walk(table, slots, position);
+    position = walk(table, slots, position, clock);
     set_float_mode(mode);
     return position;
 }

@@ -1,0 +1,168 @@
+"""Rabbet's C executor against the machine's limits, and how its costs grow.
+
+    python limits.py [rates threads growth tables eager]
+
+Each comparison alternates its two sides within one run, since the machine may be noisy.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+
+import numpy as np
+
+rng = np.random.default_rng(0)
+
+
+def floats(*shape):
+    return rng.standard_normal(shape, dtype="float32")
+
+
+def seconds(job, budget=0.3):
+    """The median over a burst, after the threads of whatever ran before have gone to sleep."""
+    time.sleep(0.15)
+    job()
+    times, end = [], time.perf_counter() + budget
+    while len(times) < 3 or time.perf_counter() < end:
+        start = time.perf_counter()
+        job()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def alternating(*measures, rounds=5):
+    return np.median([[measure() for measure in measures] for _ in range(rounds)], 0)
+
+
+def timed(*jobs):
+    return alternating(*(lambda job=job: seconds(job) for job in jobs))
+
+
+def rates():
+    import rabbet
+
+    a, b = floats(1024, 1024), floats(1024, 1024)
+    product = rabbet.jit(rabbet.matmul)
+    jobs = {
+        "OpenBLAS, 1024 x 1024": (2**31, lambda: a @ b),
+        "matmul": (2**31, lambda: product(a, b)),
+    }
+    for side, channels in ((32, 16), (16, 32), (8, 64)):
+        args = (*floats(2, 64, side, side, channels), floats(3, 3, channels, channels))
+
+        def total(x, grad, kernel):
+            return (rabbet.nn.conv(x, kernel, padding="same") * grad).sum()
+
+        passes = {"forward": 1, "input gradient": 0, "kernel gradient": 2}
+        for name, argument in passes.items():
+            run = rabbet.jit(rabbet.grad(total, argument))
+            flops = 18 * args[0].size * channels
+            jobs[f"conv {side} x {side} x {channels}, {name}"] = flops, lambda r=run, a=args: r(*a)
+    found = np.array([flops for flops, _ in jobs.values()]) / timed(*(j for _, j in jobs.values()))
+    for name, rate in zip(jobs, found):
+        print(f"{name:40}{rate / 1e9:7.1f} GFLOP/s {rate / found[0]:6.0%}")
+
+
+def in_child(function, *args, **environment):
+    python = os.environ.get(f"{environment.get('KERAS_BACKEND', 'rabbet').upper()}_PYTHON")
+    command = [python or sys.executable, __file__, "--child", function.__name__, *args]
+    done = subprocess.run(
+        command, env={**os.environ, **environment}, stdout=subprocess.PIPE, check=True
+    )
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def training(name):
+    import hashlib
+
+    import keras
+    from workloads import WORKLOADS
+
+    keras.utils.set_random_seed(0)
+    model, batches = WORKLOADS[name]()
+    for batch in batches[:2]:
+        model.train_on_batch(*batch)
+    digest = hashlib.sha256(b"".join(w.tobytes() for w in model.get_weights())).hexdigest()
+    return seconds(lambda: model.train_on_batch(*batches[0]), 2), digest
+
+
+def threads():
+    for name in ("resnet20", "transformer"):
+        runs = [in_child(training, name, RABBET_NUM_THREADS=n) for _ in range(3) for n in "12"]
+        one, two = (statistics.median(s for s, _ in runs[i::2]) for i in range(2))
+        same = "identical" if len({digest for _, digest in runs}) == 1 else "DIFFERENT"
+        print(f"{name:12} two threads are {one / two:.2f} times as fast, with {same} weights")
+
+
+def fitting(name, batch, steps, length):
+    import resource
+
+    import keras
+    from workloads import WORKLOADS, classifier
+
+    model, batches = WORKLOADS[name]()
+    x, y = (np.resize(part, (int(batch) * int(steps), *part.shape[1:])) for part in batches[0])
+    if name == "lstm":
+        model = classifier(keras.Sequential([keras.Input((None,), dtype="int32"), *model.layers]))
+        x = np.resize(x, (len(x), int(length)))
+    duration = seconds(lambda: model.fit(x, y, int(batch), verbose=0), 2)
+    return duration, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def growth():
+    cases = {
+        "batch": (("convnet", "128", "2", ""), ("convnet", "1280", "2", "")),
+        "samples": (("mlp", "32", "200", ""), ("mlp", "32", "2000", "")),
+        "LSTM length": (("lstm", "32", "2", "100"), ("lstm", "32", "2", "1000")),
+    }
+    for name, sizes in cases.items():
+        small, large = alternating(*(lambda s=s: in_child(fitting, *s) for s in sizes), rounds=3)
+        print(
+            f"ten times the {name:12}",
+            "costs {:.1f} x the time, {:.1f} x the memory".format(*large / small),
+        )
+
+
+def tables():
+    import keras
+
+    def epoch(rows):
+        model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(rows, 64)])
+        model.compile("adagrad", "mse")
+        ids, targets = rng.integers(0, rows, 256 * 200), floats(256 * 200, 64)
+        return lambda: model.fit(ids, targets, 256, verbose=0)
+
+    small, large = timed(epoch(20_000), epoch(2_000_000)) * 1e3 / 200
+    print(
+        f"Adagrad: {small:.3f} ms on 20,000 rows, {large:.3f} on 2,000,000: {large / small:.2f} x"
+    )
+
+
+def calling():
+    from workloads import WORKLOADS
+
+    model, batches = WORKLOADS["mlp"]()
+    return seconds(lambda: model(batches[0][0]), 1)
+
+
+def eager():
+    backends = [
+        lambda name=name: in_child(calling, KERAS_BACKEND=name) for name in ("rabbet", "torch")
+    ]
+    own, peer = 1e3 * alternating(*backends, rounds=3)
+    print(f"eager mlp: {own:.3f} ms, and {peer:.3f} on torch: {peer / own:.2f} x")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--child"]:
+        print(json.dumps(globals()[sys.argv[2]](*sys.argv[3:])))
+    else:
+        os.environ.update(
+            KERAS_BACKEND="rabbet", KERAS_ALLOW_UNOFFICIAL_BACKEND="1", RABBET_EXECUTOR="c"
+        )
+        parts = {part.__name__: part for part in (rates, threads, growth, tables, eager)}
+        for chosen in sys.argv[1:] or parts:
+            parts[chosen]()
