@@ -72,7 +72,7 @@ def profile(
         [
             _table("layer", timings, lambda work: work.layer or _NO_LAYER),
             _table("kernel", timings, lambda work: work.kernel),
-            f"A step takes {1e3 * seconds:.3f} ms on the {executor} executor, of which Python takes "
-            f"{1e3 * python_seconds:.3f} ms. Its arena holds {arena_bytes / 1e6:.2f} MB.",
+            f"A step takes {1e3 * seconds:.3f} ms on the {executor} executor, of which Python "
+            f"takes {1e3 * python_seconds:.3f} ms. Its arena holds {arena_bytes / 1e6:.2f} MB.",
         ]
     )

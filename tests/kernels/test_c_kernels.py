@@ -55,7 +55,15 @@ def test_long_reductions_are_accurate(shape):
 
 
 @pytest.mark.parametrize(
-    ("name", "oracle"), [("exp", np.exp), ("log", np.log), ("tanh", np.tanh), ("erf", oracles.erf)]
+    ("name", "oracle"),
+    [
+        ("exp", np.exp),
+        ("log", np.log),
+        ("expm1", np.expm1),
+        ("log1p", np.log1p),
+        ("tanh", np.tanh),
+        ("erf", oracles.erf),
+    ],
 )
 def test_vector_functions_are_within_four_ulp(name, oracle):
     magnitudes = np.concatenate([np.geomspace(1e-30, 1e30, 20_000), np.linspace(0, 90, 60_000)])
@@ -111,7 +119,7 @@ WORKOUT = """
         return nn.log_softmax(y.reshape(len(y), -1) @ w)[:, 0].sum()
 
     rng = np.random.default_rng(0)
-    inputs = [rng.normal(size=s) / 4 for s in ((33, 14, 14, 5), (3, 3, 5, 70), (49 * 70, 21))]
+    inputs = [rng.normal(size=s) / 4 for s in ((33, 14, 14, 17), (3, 3, 17, 70), (49 * 70, 21))]
     gradient = rabbet.grad(loss, (0, 1, 2))
     results = rabbet.jit(gradient, executor="c")(*inputs)
     for got, want in zip(results, gradient(*inputs)):
@@ -155,3 +163,14 @@ def test_winograd_convolution_in_all_three_passes(shape, filters, padding):
     assert "convolve" in [step.kernel.name for step in plan.steps]
     expected = function(exact(x.astype("float64")), exact(kernel.astype("float64")))
     assert_close(rabbet.jit(function, executor="c")(x, kernel), expected, 3e-6)
+
+
+@pytest.mark.parametrize("shape", [(40, 600, 3), (7, 1001, 12), (2003, 37)])
+def test_short_rows_are_joined_without_mixing_columns(shape):
+    def function(x, bias):
+        y = rabbet.maximum(x + bias, 0.5)
+        return y, y.sum(range(x.ndim - 1)), (-y).max(range(x.ndim - 1))
+
+    x, bias = normal(*shape), normal(shape[-1])
+    y = np.maximum(x + bias, 0.5).reshape(-1, shape[-1])
+    assert_close(on_c(function, x, bias), (y.reshape(shape), y.sum(0, "float64"), -y.min(0)))

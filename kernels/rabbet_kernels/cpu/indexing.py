@@ -67,6 +67,6 @@ def argsort(call: Call) -> list[Step]:
 def random_bits(call: Call) -> list[Step]:
     steps: list[Step] = []
     reads, count = contiguous(call.reads, steps), call.params["count"]
-    kernel = library_kernel("random.c", "random_bits", "uint32", "-O3")
+    kernel = library_kernel("random.c", "random_bits", "uint32")
     tasks = ceil_div(count, TASK_ELEMENTS)
     return [*steps, Launch(reads, call.writes, kernel, [count, TASK_ELEMENTS], tasks)]

@@ -29,12 +29,16 @@ class Operand(NamedTuple):
         i = self.position
         if self.access is Access.CONTIGUOUS and count == "LANES":
             return f"load_{self.dtype}(p{i} + c)"
+        if (self.access, self.dtype) == (Access.CONTIGUOUS, "float32"):
+            return f"load_tail(p{i} + c, {count})"
         return f"gather_{self.dtype}(p{i} + c * column[{i}], column[{i}], {count})"
 
     def store(self, value: str, count: str) -> str:
         i = self.position
         if self.access is Access.CONTIGUOUS and count == "LANES":
             return f"store_{self.dtype}(p{i} + c, {value});"
+        if (self.access, self.dtype) == (Access.CONTIGUOUS, "float32"):
+            return f"store_tail(p{i} + c, {count}, {value});"
         return f"scatter_{self.dtype}(p{i} + c * column[{i}], column[{i}], {count}, {value});"
 
     @property

@@ -15,7 +15,8 @@ from rabbet_kernels.plan import Loop, Step
 _SLOW_OPS = frozenset(
     {"exp", "expm1", "log", "log1p", "erf", "sigmoid", "tanh", "power", "sin", "cos"}
 )
-_SHORT_ROW = 4
+_SHORT_ROW, _LONG_ROW = 4, 512
+_WIDEST_VECTOR = 16
 _ENOUGH_TASKS = 8
 _ROW_GRANULE = 64  # Tasks that share a row meet on a vector and cache-line boundary.
 _MIN_PARTIAL_ITEMS = 128
@@ -63,7 +64,46 @@ def _access(row_stride: int, column_stride: int) -> Access:
     return Access.PER_ROW if row_stride else Access.FIXED
 
 
+def _with_longer_rows(loop: Loop) -> list[Step]:
+    """Several short rows as one, so that few vectors are partial. Empty where that does not apply.
+
+    What is the same for each row is repeated first, and totals per column are folded afterwards.
+    """
+    views = (*loop.reads, *loop.writes)
+    axes = merge_axes(zip(loop.shape, *(view.strides for view in views)))
+    if len(axes) != 2 or math.prod(loop.shape) < 4 * TASK_ELEMENTS:
+        return []
+    (rows, *downs), (columns, *acrosses) = axes
+    layouts = list(zip(downs, acrosses))
+    times = max(n for n in range(1, _LONG_ROW // columns + 2) if rows % n == 0)
+    allowed = [(columns, 1), (0, 1)]
+    if columns % _WIDEST_VECTOR == 0 or 4 * columns > _LONG_ROW or times == 1:
+        return []
+    if not {*layouts[: len(loop.reads)]} <= {*allowed, (0, 0)} or not {
+        *layouts[len(loop.reads) :]
+    } <= {*allowed}:
+        return []
+
+    shape, longer = (rows // times, times * columns), []
+    before, after = list[Step](), list[Step]()
+    for i, (view, (down, across)) in enumerate(zip(views, layouts)):
+        if (down, across) == (0, 1):
+            line, view = view.restride((columns,), (1,)), View.fresh((times, columns), view.dtype)
+            if i < len(loop.reads):
+                before.append(Loop.copy(line.broadcast_to(view.shape), view))
+            else:
+                reducer = loop.results[i - len(loop.reads)].reducer
+                after.append(combine_partials(view, line, reducer or "add"))
+        longer.append(view.restride(shape, (down * times, across)))
+    reads, writes = tuple(longer[: len(loop.reads)]), tuple(longer[len(loop.reads) :])
+    return [*before, *_launched(Loop(reads, writes, shape, loop.body, loop.results)), *after]
+
+
 def expand_loop(loop: Loop) -> list[Step]:
+    return _with_longer_rows(loop) or _launched(loop)
+
+
+def _launched(loop: Loop) -> list[Step]:
     """The launch of `loop`, between the loops that start and finish its reductions."""
     views = [*loop.reads, *loop.writes]
     reducers = {len(loop.reads) + i: r.reducer for i, r in enumerate(loop.results) if r.reducer}

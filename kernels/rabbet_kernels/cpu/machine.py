@@ -31,6 +31,8 @@ class Toolchain:
         program, *own_flags = shlex.split(os.environ.get("CC", "").strip() or "cc")
         is_arm = platform.machine().lower() in ("arm64", "aarch64")
         target = ["-mcpu=native"] if is_arm else ["-march=native"]
+        if any(flag.startswith(("-march=", "-mcpu=")) for flag in own_flags):
+            target = []  # A cross compiler refuses "native".
         self.command = [program, *_FLAGS, *target, *own_flags]
 
         macros = self.run(["-dM", "-E"], source="")

@@ -15,7 +15,7 @@
 
 DOUBLE(UNARY, exp) DOUBLE(UNARY, log) DOUBLE(UNARY, tanh) DOUBLE(UNARY, erf) DOUBLE(UNARY, fabs)
 BOTH(UNARY, sqrt) BOTH(UNARY, floor) BOTH(UNARY, ceil) BOTH(UNARY, rint)
-BOTH(UNARY, expm1) BOTH(UNARY, log1p) BOTH(UNARY, sinh) BOTH(UNARY, cosh)
+DOUBLE(UNARY, expm1) DOUBLE(UNARY, log1p) BOTH(UNARY, sinh) BOTH(UNARY, cosh)
 BOTH(UNARY, sin) BOTH(UNARY, cos) BOTH(UNARY, tan)
 BOTH(UNARY, asin) BOTH(UNARY, acos) BOTH(UNARY, atan)
 BOTH(BINARY, pow) BOTH(BINARY, fmod) BOTH(BINARY, atan2)
@@ -70,16 +70,29 @@ INLINE float32_v with_sign_of(float32_v x, float32_v magnitude) {
 
 INLINE float32_v power_of_two(int32_v n) { return (float32_v)((n + 127) << 23); }
 
-INLINE float32_v exp_float32(float32_v x) {
-    x = select(float32, x > 89.0f, FLOAT(89), select(float32, x < -104.0f, FLOAT(-104), x));
+/* exp x = 2^n * (1 + the result) */
+INLINE float32_v split_exp(float32_v x, float lowest, int32_v *n) {
+    x = select(float32, x > 89.0f, FLOAT(89), select(float32, x < lowest, FLOAT(lowest), x));
     float32_v shifted = fused(x, FLOAT(1.44269504f), FLOAT(0x1.8p23f));
     float32_v whole = shifted - 0x1.8p23f; /* round(x / ln 2), as are the low bits of `shifted` */
     float32_v r = fused(whole, FLOAT(-LN2_LOW), fused(whole, FLOAT(-LN2_HIGH), x)), r2 = r * r;
     float32_v high = POLYNOMIAL(r, 0.00139461217f, 0.00836909873f, 0.0416662692f);
-    float32_v p = fused(high, r2, POLYNOMIAL(r, 0.166665166f, 0.5f));
-    int32_v n = (int32_v)shifted - 0x4b400000;
-    /* Two factors, so that the result can overflow and underflow but the factors cannot. */
-    return (fused(p, r2, r) + 1.0f) * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
+    *n = (int32_v)shifted - 0x4b400000;
+    return fused(fused(high, r2, POLYNOMIAL(r, 0.166665166f, 0.5f)), r2, r);
+}
+
+/* Two factors, so that the result can overflow and underflow but the factors cannot. */
+INLINE float32_v exp_float32(float32_v x) {
+    int32_v n;
+    const float32_v rest = split_exp(x, -104, &n);
+    return (rest + 1.0f) * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
+}
+
+static inline float32_v expm1_float32(float32_v x) {
+    int32_v n;
+    const float32_v rest = split_exp(x, -20, &n), half = power_of_two(n - 1);
+    const float32_v result = 2.0f * fused(rest, half, half - 0.5f);
+    return select(float32, fabs_float32(x) < 1e-20f, x, result);
 }
 
 static inline float32_v log_float32(float32_v x) {
@@ -91,6 +104,12 @@ static inline float32_v log_float32(float32_v x) {
     result = select(float32, x < __builtin_inff(), result, x);
     result = select(float32, x < 0.0f, FLOAT(__builtin_nanf("")), result);
     return select(float32, x == 0.0f, FLOAT(-__builtin_inff()), result);
+}
+
+static inline float32_v log1p_float32(float32_v x) {
+    const float32_v sum = x + 1.0f, lost = (x - (sum - 1.0f)) / sum;
+    const float32_v result = log_float32(sum) + select(float32, lost == lost, lost, FLOAT(0));
+    return select(float32, sum == 1.0f, x, result);
 }
 
 INLINE float32_v tanh_float32(float32_v x) {

@@ -4,6 +4,7 @@
 #include "kernel.h"
 
 typedef T Wide __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(T))));
+typedef T Narrow __attribute__((vector_size(16), aligned(sizeof(T))));
 typedef T Single __attribute__((vector_size(sizeof(T))));
 #define LANES ((int)(VECTOR_BYTES / sizeof(T)))
 
@@ -59,6 +60,7 @@ OUT_OF_LINE int next_pass(const Geometry *g, Walk *w, int weighted, Pass *pass) 
     do {                                                                        \
         i64 c = 0;                                                              \
         for (; c + LANES <= (length); c += LANES) { typedef Wide V; __VA_ARGS__; } \
+        for (; c + 16 / sizeof(T) <= (length); c += 16 / sizeof(T)) { typedef Narrow V; __VA_ARGS__; } \
         for (; c < (length); c++) { typedef Single V; __VA_ARGS__; }            \
     } while (0)
 #define AT(pointer) (*(V *)((pointer) + c))

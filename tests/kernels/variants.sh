@@ -1,0 +1,24 @@
+#!/bin/sh
+# Runs the kernel tests with GCC and Clang at each vector width, and for NEON under qemu-user.
+# It needs gcc, clang, gcc-aarch64-linux-gnu, qemu-user and micromamba. Run it from the root.
+set -eu
+tests="-q tests/kernels/test_c_kernels.py -k"
+in_process="not threads and not narrowest and not clang"
+
+for compiler in gcc clang; do
+    for level in x86-64:sse2 x86-64-v3:avx2 x86-64-v4:avx512f; do
+        echo "== $compiler, ${level#*:}"
+        if grep -qw "${level#*:}" /proc/cpuinfo; then
+            CC="$compiler -march=${level%:*}" python -m pytest -n auto $tests "$in_process"
+        else
+            echo "This CPU cannot run it."
+        fi
+    done
+done
+
+echo "== gcc, NEON"
+arm="$PWD/.venv-aarch64"
+[ -d "$arm" ] || micromamba create --quiet --yes --prefix "$arm" --platform linux-aarch64 \
+    --channel conda-forge python=3.12 numpy ml_dtypes optree pytest hypothesis
+CC="aarch64-linux-gnu-gcc -march=armv8-a" PYTHONPATH=engine:kernels:keras_backend \
+    qemu-aarch64 -L /usr/aarch64-linux-gnu "$arm/bin/python" -m pytest $tests "$in_process"
