@@ -176,7 +176,10 @@ def describe(step: Loop | Call, layer: str) -> Work:
         kernel = "reduction" if sums else "element-wise" if step.body else "copy"
         return Work(layer, kernel, math.prod(step.shape) * (len(step.body) + sums), nbytes)
     flops = 0
-    if step.op == "matmul":
+    if step.op in ("gather", "scatter"):  # They touch only the rows that they move.
+        moved = step.writes[0] if step.op == "gather" else step.reads[2]
+        nbytes = 2 * moved.size * ITEMSIZE[moved.dtype]
+    elif step.op == "matmul":
         flops = 2 * step.writes[0].size * step.reads[0].shape[-1]
     elif step.op.startswith("conv"):
         (first, second), result = step.reads[:2], step.writes[0]
