@@ -176,7 +176,7 @@ def test_a_failed_step_changes_no_state(mode):
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), **mode)
     labels = np.arange(11) % 7
     model.train_on_batch(X, labels)
-    state = [*model.variables, *model.optimizer.variables]
+    state = [*model.variables, *model.optimizer.variables, *model.metrics_variables]
     before = [v.numpy().tobytes() for v in state]
     with pytest.raises(rabbet.BoundsError, match="label 70 is out of range for size 7"):
         model.train_on_batch(X, labels + 70)

@@ -118,6 +118,8 @@ WORKOUT = """
         y = nn.batch_norm(y, *nn.moments(y, (0, 1, 2))).astype("bfloat16")
         return nn.log_softmax(y.reshape(len(y), -1) @ w)[:, 0].sum()
 
+    wide = rabbet.tensor(np.ones(3), "float64")  # A library of one loop, with a partial vector.
+    assert rabbet.jit(lambda x: x + x, executor="c")(wide).tolist() == [2, 2, 2]
     rng = np.random.default_rng(0)
     inputs = [rng.normal(size=s) / 4 for s in ((33, 14, 14, 17), (3, 3, 17, 70), (49 * 70, 21))]
     gradient = rabbet.grad(loss, (0, 1, 2))

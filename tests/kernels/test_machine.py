@@ -68,6 +68,20 @@ def test_an_unusable_cache_only_costs_time(tmp_path):
     assert builds(tmp_path / "file") > 0
 
 
+@pytest.mark.parametrize("code", ["ENOSPC", "EROFS"])
+def test_a_full_or_read_only_cache_only_costs_time(code, tmp_path):
+    refusal = f"""
+    import errno, pathlib
+
+    def refuse(path, content):
+        raise OSError(errno.{code}, "refused")
+
+    pathlib.Path.write_bytes = refuse
+    """
+    done = run_python(refusal + SCRIPT, RABBET_CACHE_DIR=str(tmp_path), RABBET_EXECUTOR="c")
+    assert int(done.stdout) > 0 and not list(tmp_path.glob("*/*"))
+
+
 def test_processes_fill_one_cache_together(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(builds, [tmp_path] * 4))

@@ -5,8 +5,9 @@
 
 /* Each operand has a row and a column stride, in elements. The strides of other axes count bytes. */
 typedef void Tile(char *const *base, const i64 *row, const i64 *column, i64 rows, i64 columns);
+/* Inlined beside the arrays of `run_tiles`, Clang 14 misaligns the wide vectors that it passes. */
 #define TILE(name) \
-    static void name(char *const *base, const i64 *row, const i64 *column, i64 rows, i64 columns)
+    OUT_OF_LINE void name(char *const *base, const i64 *row, const i64 *column, i64 rows, i64 columns)
 
 typedef struct {
     i64 operands, rank;

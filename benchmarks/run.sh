@@ -1,0 +1,23 @@
+#!/bin/sh
+# Reproduces docs/performance.md. Each backend gets an environment of its own, since Keras imports
+# whatever is installed. RABBET_PYTHON, JAX_PYTHON and so on name interpreters to use instead.
+set -eu
+cd "$(dirname "$0")/.."
+
+environment() {
+    folder=".venv-$1"
+    shift
+    [ -d "$folder" ] || python3 -m venv "$folder"
+    "$folder/bin/pip" install --quiet "keras>=3.16,<3.17" "$@" >&2
+    echo "$PWD/$folder/bin/python"
+}
+RABBET_PYTHON="${RABBET_PYTHON:-$(environment rabbet --editable . matplotlib)}"
+JAX_PYTHON="${JAX_PYTHON:-$(environment jax jax)}"
+TENSORFLOW_PYTHON="${TENSORFLOW_PYTHON:-$(environment tensorflow tensorflow-cpu)}"
+TORCH_PYTHON="${TORCH_PYTHON:-$(environment torch torch)}"
+export RABBET_PYTHON JAX_PYTHON TENSORFLOW_PYTHON TORCH_PYTHON
+
+mkdir -p build
+"$RABBET_PYTHON" benchmarks/compare.py --json build/compare.json
+"$RABBET_PYTHON" benchmarks/chart.py build/compare.json docs/performance.svg
+"$RABBET_PYTHON" benchmarks/limits.py
