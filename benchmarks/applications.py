@@ -4,7 +4,7 @@
 
 Every backend starts from JAX's weights, with dropout off and batch-norm statistics set from a
 batch. A figure is the largest difference from JAX as a share of JAX's largest value. The bound is
-1e-3, or torch's figure.
+1e-3, or torch's figure. The last column compares the step with Rabbet's in float64 instead.
 """
 
 import argparse
@@ -20,9 +20,12 @@ NAMES = "ResNet50,EfficientNetB0,ConvNeXtTiny,DenseNet121,Xception,MobileNetV3Sm
 SHAPE, CLASSES, TOLERANCE = (8, 96, 96, 3), 10, 1e-3
 
 
-def observe(folder, name):
+def observe(folder, name, label):
     import keras
 
+    if label == "float64":
+        keras.config.set_x64_mode("explicit_x64")
+        keras.config.set_floatx("float64")
     keras.utils.set_random_seed(0)
     options = {"weights": None, "classes": CLASSES, "classifier_activation": None}
     model = getattr(keras.applications, name)(input_shape=SHAPE[1:], **options)
@@ -50,14 +53,20 @@ def observe(folder, name):
     model.compile(keras.optimizers.SGD(0.1), keras.losses.SparseCategoricalCrossentropy(True))
     logits, before = model.predict_on_batch(second), flat()
     model.train_on_batch(second, np.arange(len(second)) % CLASSES)
-    np.savez(folder / f"{keras.backend.backend()}.npz", logits, flat() - before)
+    np.savez(folder / f"{label}.npz", logits, flat() - before)
 
 
-def observed_on(backend, folder, name):
+def observed_on(label, folder, name):
+    backend = label.replace("float64", "rabbet")
     python = os.environ.get(f"{backend.upper()}_PYTHON", sys.executable)
     env = dict(os.environ, KERAS_BACKEND=backend, KERAS_ALLOW_UNOFFICIAL_BACKEND="1")
-    subprocess.run([python, __file__, "--child", folder, "--only", name], env=env, check=True)
-    return list(np.load(Path(folder, f"{backend}.npz")).values())
+    command = [python, __file__, "--child", folder, "--only", name, "--backends", label]
+    subprocess.run(command, env=env, check=True)
+    return list(np.load(Path(folder, f"{label}.npz")).values())
+
+
+def gap(actual, expected):
+    return abs(actual - expected).max() / abs(expected).max()
 
 
 def main():
@@ -71,19 +80,18 @@ def main():
     parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
-        return observe(args.child, args.only)
+        return observe(args.child, args.only, args.backends)
 
-    print(f"{'model':18}{'backend':12}{'logits':>10}{'step':>10}")
+    print(f"{'model':18}{'backend':12}{'logits':>10}{'step':>10}{'float64':>10}")
     apart = []
     for name in args.only.split(","):
         with tempfile.TemporaryDirectory() as folder:
-            expected, gaps = observed_on("jax", folder, name), {}
-            for backend in args.backends.split(","):
-                pairs = zip(observed_on(backend, folder, name), expected)
-                gaps[backend] = np.array([abs(a - b).max() / abs(b).max() for a, b in pairs])
-                print(
-                    f"{name:18}{backend:12}", *(f"{gap:9.1e}" for gap in gaps[backend]), flush=True
-                )
+            labels = ["jax", *args.backends.split(",")]
+            seen = {label: observed_on(label, folder, name) for label in (*labels, "float64")}
+        gaps = {label: np.array(list(map(gap, seen[label], seen["jax"]))) for label in labels}
+        for label, own in gaps.items():
+            figures = (*own, gap(seen[label][1], seen["float64"][1]))
+            print(f"{name:18}{label:12}", *(f"{figure:9.1e}" for figure in figures), flush=True)
         if not np.all(gaps.get("rabbet", 0) <= np.maximum(gaps.get("torch", 0), TOLERANCE)):
             apart.append(name)
     if apart:

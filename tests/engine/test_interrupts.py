@@ -29,7 +29,8 @@ def interrupted(function, after_lines):
             signal.raise_signal(signal.SIGINT)
         return count
 
-    previous = sys.gettrace()
+    # A background job starts with this signal ignored.
+    handler, previous = signal.signal(signal.SIGINT, signal.default_int_handler), sys.gettrace()
     sys.settrace(count)
     try:
         function()
@@ -37,6 +38,7 @@ def interrupted(function, after_lines):
         return True
     finally:
         sys.settrace(previous)
+        signal.signal(signal.SIGINT, handler)
     return False
 
 

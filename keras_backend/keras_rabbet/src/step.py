@@ -26,7 +26,7 @@ class Step:
 
     def __init__(self, model: Any, method: str, merge: Callable[[list[Any]], Any]) -> None:
         self._model, self._method, self._merge = model, method, merge
-        self._edits_seen = -1
+        self._edits_seen, self._is_traceable = -1, True
         self._fingerprint: list[tuple[int, int]] = []
         self._reset()
 
@@ -37,7 +37,6 @@ class Step:
 
     def _reset(self) -> None:
         self.compiled = rabbet.jit(self._trace)
-        self._is_traceable = True
         self._generator = None  # Keras's global seed generator, if a trace draws from it.
 
     def _call_model(self, batch: Any) -> Any:
