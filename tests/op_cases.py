@@ -13,7 +13,7 @@ import oracles
 import rabbet as rb
 from helpers import normal
 from rabbet import nn, random, special
-from rabbet.ops import creation, elementwise, fourier, linalg
+from rabbet.ops import collectives, creation, elementwise, fourier, linalg
 from rabbet.recompute import remat
 
 
@@ -292,6 +292,10 @@ CASES = {
         partial(oracles.conv_transpose_uncropped, strides=[2], dilation=[1]),
         [SEQUENCE, normal(3, 2, 3)],
     ),
+    # One process is a job of one rank. tests/parallel has larger ones.
+    "all_reduce": Case(partial(rb.distributed.all_reduce, op="max"), np.copy, [A]),
+    "all_gather": Case(collectives.all_gather, lambda x: x[None], [A]),
+    "broadcast": Case(rb.distributed.broadcast, np.copy, [A]),
     "max_pool": pool_case(nn.max_pool, np.max),
     "average_pool": pool_case(nn.average_pool, np.mean),
     "attention": Case(

@@ -1,6 +1,6 @@
-"""A small tensor engine. `__all__` is its public surface; every submodule but `nn` is internal."""
+"""A small tensor engine. `__all__` is its public surface, and any other submodule is internal."""
 
-from rabbet import nn
+from rabbet import distributed, nn
 from rabbet.autodiff import custom_gradient, grad, stop_gradient, value_and_grad
 from rabbet.compiled import jit
 from rabbet.control.branches import cond, switch
@@ -115,6 +115,7 @@ __all__ = [
     "cumsum",
     "custom_gradient",
     "device",
+    "distributed",
     "divide",
     "einsum",
     "equal",

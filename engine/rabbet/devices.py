@@ -31,6 +31,8 @@ class _Machine:
     def __init__(self) -> None:
         self.gpus: dict[int, CudaDevice] = {}
         self.gpu_count: int | None = None
+        self.home = 0  # The GPU that is used unless another is named.
+        self.core_sharers = 1
         self.unusable: set[str] = set()
         self.targets: dict[tuple[str | None, ...], Target] = {}
 
@@ -44,7 +46,17 @@ machine = _Machine()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: machine.forget_gpus())
 
-cpu = functools.cache(CpuDevice)
+_cpu = functools.cache(CpuDevice)
+
+
+def cpu() -> CpuDevice:
+    return _cpu(machine.core_sharers)
+
+
+def share_machine(local_rank: int, core_sharers: int) -> None:
+    """Take one GPU, or a part of the cores, and leave the rest to other processes."""
+    machine.home, machine.core_sharers = local_rank % max(_count_gpus(), 1), core_sharers
+    machine.targets.clear()
 
 
 def check_executor(name: str | None) -> None:
@@ -82,10 +94,11 @@ def _choose(executor: str | None, setting: str | None, place: str | None) -> Tar
     if place == "cpu" and executor is None:
         forced = None if forced == "cuda" else forced
     elif forced == "cuda" or (place and not forced):
-        return Target("cuda", True, gpu(int(place[4:]) if place and place != "cpu" else 0))
+        ordinal = int(place[4:]) if place and place != "cpu" else machine.home
+        return Target("cuda", True, gpu(ordinal))
     elif not forced and "cuda" not in machine.unusable and _count_gpus():
         try:
-            return Target("cuda", False, gpu(0))
+            return Target("cuda", False, gpu(machine.home))
         except DeviceError as error:
             give_up("cuda", error)
     return Target(forced or ("numpy" if "c" in machine.unusable else "c"), forced is not None)

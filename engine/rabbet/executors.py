@@ -45,14 +45,17 @@ class _DeviceRunner:
             self._plan, self._program = plan, device.load(plan)
         self._bound_at = -1
 
+    def _bind(self) -> None:
+        cells = enumerate(self._cells)
+        self._program.bind([cell.buffer(self._device, i < self._written) for i, cell in cells])
+        self._bound_at = Cell.epoch
+
     def __call__(self, arrays: Sequence[Storage]) -> Sequence[Storage]:
         with device_lock:
             if watch := context.stopwatch:
                 watch.prepare(self._plan, self._cells[: self._written])
             if self._bound_at != Cell.epoch:
-                cells = enumerate(self._cells)
-                self._program.bind([c.buffer(self._device, i < self._written) for i, c in cells])
-                self._bound_at = Cell.epoch
+                self._bind()
             if watch:
                 results, watch.seconds_in_plans = self._program.run_timed(arrays, watch.steps)
                 return results
@@ -91,9 +94,11 @@ def run_eagerly(
     specs: list[Spec],
 ) -> list[Tensor]:
     """One primitive on a GPU, through the same kernels as a compiled step."""
+    arrays = [x.storage_on(device) for x in inputs]
+    if primitive.name == "reshape":
+        return [Tensor.holding(arrays[0].reshape(specs[0].shape))]
+    key = tuple(params.items()), tuple(x.spec for x in inputs), tuple(specs)
+    # No comprehension in here: on Python 3.12.3, an interrupt in one can skip the lock's release.
     with device_lock:
-        arrays = [x.storage_on(device) for x in inputs]
-        if primitive.name == "reshape":
-            return [Tensor.holding(arrays[0].reshape(specs[0].shape))]
-        key = tuple(params.items()), tuple(x.spec for x in inputs), tuple(specs)
-        return [Tensor.holding(array) for array in _single_op(device, primitive, *key).run(arrays)]
+        results = _single_op(device, primitive, *key).run(arrays)
+    return [Tensor.holding(array) for array in results]

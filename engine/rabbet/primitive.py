@@ -154,6 +154,21 @@ class Assembly(Primitive):
     parts: Callable[..., list[View]]
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
+class Collective(Primitive):
+    """Every rank must apply it, so no pass may fold, merge or drop it on one of them."""
+
+    can_raise: bool = True
+
+    def evaluate(self, inputs: Sequence[Tensor], params: Params, specs: list[Spec]) -> list[Tensor]:
+        if gpu := devices.choose().gpu:  # Also if it is tiny, so that all ranks take one route.
+            return rabbet.executors.run_eagerly(gpu, self, inputs, params, specs)
+        return self._run_on_numpy(inputs, params, specs)
+
+    def fold(self, inputs: Sequence[Tensor], params: Params, specs: list[Spec]) -> list[Tensor]:
+        return []
+
+
 class Alias(Primitive):
     """Hands back its leading inputs. Only differentiation sees it; the compiler drops it."""
 

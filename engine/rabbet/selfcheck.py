@@ -9,7 +9,7 @@ import optree
 
 import rabbet as rb
 from rabbet import nn, random
-from rabbet.ops import creation, elementwise, fourier, linalg
+from rabbet.ops import collectives, creation, elementwise, fourier, linalg
 from rabbet.recompute import remat
 from rabbet.tensors import Tensor
 from rabbet_kernels.dtypes import FLOATS, Shape
@@ -116,6 +116,14 @@ def _on_the_host(x: Tensor) -> list[Tensor]:
     ]
 
 
+def _across_ranks(x: Tensor) -> list[Tensor]:
+    return [
+        collectives.all_reduce(x.T, reducer="max"),
+        collectives.all_gather(x),
+        collectives.broadcast(x, root=0),
+    ]
+
+
 _IMAGES = [(3, 11, 9, 6), (3, 2, 3, 6)]
 PROBES = {
     "functions": Probe(_functions, [(7, 131)]),
@@ -135,6 +143,7 @@ PROBES = {
     },
     "attention, norms, losses and RNNs": Probe(_layers, [(3, 7, 6), (6, 20), (5, 20)]),
     "control flow": Probe(_control_flow, [(41,)]),
+    "collectives": Probe(_across_ranks, [(7, 5)]),
     "linear algebra and FFT": Probe(_on_the_host, [(19, 5)]),
     "random bits and complex numbers": Probe(_rarities, [(7, 5)], derivatives=0),
 }

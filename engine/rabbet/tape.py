@@ -54,7 +54,7 @@ class Tape:
         def accumulate(pairs: Iterable[tuple[Tensor, Tensor | None]]) -> None:
             for x, grad in pairs:
                 if grad is not None and x in self.tracked:
-                    grads[x] = grads[x] + grad if x in grads else grad
+                    grads[x] = _added(grads[x], grad) if x in grads else grad
 
         def take(x: Tensor) -> Tensor:
             return grads.pop(x) if x in grads else zeros_like(x)
@@ -69,7 +69,20 @@ class Tape:
                     upstream = [take(x) for x in outputs]
                     found = primitive.pull_back(wanted, upstream, outputs, inputs, params)
                     accumulate(zip(inputs, found))
-        return [grads[x] if x in grads else zeros_like(x) for x in sources]
+        return [grads[x] if x in grads else _no_gradient(x) for x in sources]
+
+
+def _added(a: Tensor, b: Tensor) -> Tensor:
+    total = a + b
+    if a.rows is not None and b.rows is not None:
+        total.rows = a.rows + b.rows
+    return total
+
+
+def _no_gradient(x: Tensor) -> Tensor:
+    zeros = zeros_like(x)
+    zeros.rows = ()
+    return zeros
 
 
 @contextlib.contextmanager

@@ -70,7 +70,7 @@ class BucketedDataset(keras.utils.PyDataset):
         self._labels = None if labels is None else self._checked(labels, labels_per_step)
         self._batch_size, self._padding_value = batch_size, padding_value
         seed = np.random.randint(2**31) if seed is None and shuffle else seed
-        self._generator = np.random.default_rng(seed) if shuffle else None
+        self._shuffler = np.random.default_rng(seed) if shuffle else None
         self._deal()
 
     def _checked(self, labels: Any, per_step: bool | None) -> Array | list[Array]:
@@ -93,7 +93,7 @@ class BucketedDataset(keras.utils.PyDataset):
         return _as_arrays("labels", labels)
 
     def _deal(self) -> None:
-        permute = np.arange if self._generator is None else self._generator.permutation
+        permute = np.arange if self._shuffler is None else self._shuffler.permutation
         order = permute(len(self._buckets))
         order = order[np.argsort(self._buckets[order], kind="stable")]
         batches = [

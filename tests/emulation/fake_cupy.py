@@ -105,6 +105,7 @@ class Device:
             raise CudaError("invalid device ordinal")
         self._machine, self._ordinal = machine, ordinal
         self.compute_capability = str(machine.capability)
+        self.pci_bus_id = f"0000:0{ordinal}:00.0"
 
     def __enter__(self):
         self._previous, self._machine.current = self._machine.current, self._ordinal

@@ -2,7 +2,7 @@
 
 import sys
 
-from emulation import nvrtc
+from emulation import fake_nccl, nvrtc
 from emulation.fake_cublas import FakeCublas
 from emulation.fake_cupy import Machine
 from rabbet import devices
@@ -17,6 +17,7 @@ class EmulatedGpu:
 
     def install(self, monkeypatch):
         monkeypatch.setitem(sys.modules, "cupy", self.machine.module)
+        monkeypatch.setitem(sys.modules, "cupy.cuda.nccl", fake_nccl.module(self.machine))
         monkeypatch.setattr(driver, "find_gpus", lambda: (self.machine.gpu_count, 13))
         monkeypatch.setattr(blas, "load_library", lambda: self.cublas)
         monkeypatch.setattr(devices, "machine", self.findings)

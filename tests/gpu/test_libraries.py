@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from cuda.pathfinder import find_nvidia_header_directory
 
+from emulation import fake_nccl
 from emulation.fake_cupy import Machine
 from rabbet_kernels.cuda import blas
 
@@ -53,3 +54,14 @@ def test_the_fake_cupy_offers_nothing_that_cupy_lacks():
 
     compare(Machine().module, cupy)
     assert issubclass(cupy.cuda.memory.OutOfMemoryError, MemoryError)
+
+
+@pytest.mark.filterwarnings("ignore:CUDA path could not be detected")
+def test_the_fake_nccl_has_the_names_and_constants_of_the_real_one():
+    from cupy.cuda import nccl
+
+    assert nccl.available
+    assert {name: getattr(nccl, name) for name in fake_nccl.CONSTANTS} == fake_nccl.CONSTANTS
+    for name in ("allReduce", "allGather", "broadcast"):
+        real = re.match(r".*?\((.*)\)", getattr(nccl.NcclCommunicator, name).__doc__)[1]
+        assert len(real.split(",")) == getattr(fake_nccl.Communicator, name).__code__.co_argcount

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Hashable
 
 from rabbet.graph import Graph, Node, Value
-from rabbet.primitive import Alias, Control
+from rabbet.primitive import Alias, Collective, Control
 
 
 def simplify(graph: Graph) -> Graph:
@@ -30,7 +30,7 @@ def merge_duplicates(graph: Graph) -> Graph:
             replacements.update(zip(node.outputs, inputs))
             continue
         key = (node.primitive, inputs, *node.params.items())
-        if key in computed:
+        if key in computed and not isinstance(node.primitive, Collective):
             replacements.update(zip(node.outputs, computed[key]))
             continue
         computed[key] = node.outputs

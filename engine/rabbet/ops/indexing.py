@@ -60,7 +60,9 @@ def _gather_shape(table: Tensor, positions: Tensor, *, axis: int) -> Spec:
 def _gather_gradient(
     grad: Tensor, out: Tensor, table: Tensor, positions: Tensor, *, axis: int
 ) -> Tensor:
-    return scatter(zeros_like(table), positions, grad, axis=axis, add=True)
+    dense = scatter(zeros_like(table), positions, grad, axis=axis, add=True)
+    dense.rows = ((positions, grad),) if axis == 0 else None
+    return dense
 
 
 def _scatter_shape(

@@ -49,8 +49,14 @@ def as_batch(model: Any, data: Any) -> Any:
     )
 
 
+def count_samples(x: Any) -> int:
+    return next((part.shape[0] for part in tree.flatten(x) if getattr(part, "shape", ())), 1)
+
+
 def first_batch(adapter: Any) -> Any:
     """A look at the data that takes nothing from the first epoch."""
+    if hasattr(adapter, "first_batch"):
+        return adapter.first_batch()
     if isinstance(adapter, PyDatasetAdapter) and adapter.num_batches != 0:
         # Through its workers, whatever they had fetched ahead would open that epoch.
         return adapter._standardize_batch(adapter.py_dataset[0])

@@ -1,33 +1,59 @@
-"""Devices, as `keras.device` and `keras.distribution` see them."""
+"""Devices and processes, as `keras.device` and `keras.distribution` see them."""
 
-from typing import Any, NoReturn
+import importlib
+from typing import Any
 
-from rabbet import devices
+from rabbet import devices, distributed
+from rabbet_kernels import ranks
 
 device_scope = devices.device
+num_processes, process_id = distributed.size, distributed.rank
+
+_ONLY_DATA_PARALLEL = (
+    "Rabbet keeps a whole model on each device, so it has no `ModelParallel` and shards no tensor. "
+    "Use `keras.distribution.DataParallel`."
+)
+
+
+def initialize(job_addresses: Any, num_processes: int | None, process_id: int | None) -> None:
+    """The launcher has told MPI where the ranks are, so `job_addresses` is not needed."""
+    distributed.initialize()
+    rank, size = distributed.rank(), distributed.size()
+    if num_processes not in (None, size) or process_id not in (None, rank):
+        raise ValueError(
+            f"This was to be process {process_id} of {num_processes}, but MPI makes it rank {rank} "
+            f"of {size}. Start the job with mpiexec or srun, and give `initialize` no arguments."
+        )
 
 
 def list_devices(device_type: str | None = None) -> list[str]:
-    """Those of one type, by default the type that Rabbet runs on."""
+    """Those of one type, by default the type that Rabbet runs on. In a job, one for each rank."""
     names = devices.available()
     kind = (device_type or names[0][:3]).lower()
-    return [name for name in names if name.startswith(f"{kind}:")]
+    found = [name for name in names if name.startswith(f"{kind}:")]
+    return [f"{kind}:{i}" for i in range(num_processes())] if found and ranks.group else found
 
 
 def get_device_count(device_type: str | None = None) -> int:
     return len(list_devices(device_type))
 
 
-def num_processes() -> int:
-    return 1
+def activate_dtensor_promotion() -> None:
+    """Keras calls this once it has set any distribution but `DataParallel`."""
+    importlib.import_module("keras.src.distribution.distribution_lib").set_distribution(None)
+    raise ValueError(_ONLY_DATA_PARALLEL)
 
 
-def process_id() -> int:
-    return 0
+def distribute_tensor(tensor: Any, layout: Any) -> Any:
+    """A rank already holds its part of a batch, and all of anything else."""
+    if any(getattr(layout, "axes", ())[1:]):
+        raise ValueError(_ONLY_DATA_PARALLEL)
+    return tensor
 
 
-def _refuse(*_: Any, **__: Any) -> NoReturn:
-    raise ValueError("Rabbet trains on one device. Remove the calls to `keras.distribution`.")
+def _to_backend_mesh(mesh: Any) -> Any:
+    return mesh
 
 
-initialize = distribute_tensor = _to_backend_mesh = _to_backend_layout = _refuse
+def _to_backend_layout(layout: Any) -> Any:
+    return layout

@@ -1,13 +1,18 @@
 """The only changes that Rabbet makes to Keras itself, each where Keras has no hook."""
 
+import functools
+import os
 import sys
 import threading
+import types
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from keras.src.backend import config
 
 import rabbet
+from keras_rabbet.src.parallel.replica import running
 
 Method = Callable[..., Any]
 
@@ -49,11 +54,105 @@ def _with_room_to_recurse(original: Method) -> Method:
     return build_map
 
 
+def _with_masked_moments_pooled(original: Method) -> Method:
+    """Under a mask, Keras ignores `synchronized`."""
+
+    def moments(self: Any, inputs: Any, mask: Any) -> Any:
+        mean, variance = original(self, inputs, mask)
+        if mask is None or not self.synchronized or running.replica is None:
+            return mean, variance
+        is_used = rabbet.broadcast_to(rabbet.cast(mask, "bool")[..., None], inputs.shape)
+        count = is_used.sum(self._reduction_axes).reshape(mean.shape)
+        return running.replica.moments(mean, variance, count)
+
+    return moments
+
+
+def _over_the_global_batch(original: Method) -> Method:
+    """Keras reduces a loss across replicas only on TensorFlow, and then as if they were equal."""
+
+    def reduce(
+        values: Any,
+        sample_weight: Any = None,
+        mask: Any = None,
+        reduction: str | None = "sum_over_batch_size",
+        dtype: Any = None,
+    ) -> Any:
+        loss, replica = original(values, sample_weight, mask, reduction, dtype), running.replica
+        if replica is None or loss.shape or reduction in (None, "none"):
+            return loss
+        if reduction == "sum":
+            return replica.total(loss)
+        if not rabbet.tensor(values).shape:  # The loss has taken its own mean.
+            return loss
+        if reduction != "mean_with_sample_weight" or (sample_weight is None and mask is None):
+            counted = None if sample_weight is None else rabbet.ones_like(sample_weight)
+            divisor = original(rabbet.ones_like(values), counted, mask, "sum", "float32")
+        else:
+            weights = None if sample_weight is None else rabbet.cast(sample_weight, "float32")
+            module = sys.modules[original.__module__]
+            divisor = module.apply_mask(weights, mask, "float32", reduction).sum()
+        return replica.mean(loss, divisor)
+
+    return reduce
+
+
+def _on_global_gradients(original: Method) -> Method:
+    """A plug-in cannot supply the optimizers' base class, as the built-in backends do."""
+
+    @functools.wraps(original)
+    def apply(self: Any, grads: Any, trainable_variables: Any = None) -> Any:
+        if running.replica is None:
+            return original(self, grads, trainable_variables)
+        given = None if trainable_variables is None else list(trainable_variables)
+        with running.replica.applying(grads, given or self._trainable_variables) as combined:
+            return original(self, combined, given)
+
+    return apply
+
+
+def _safe_on_all_ranks_at_once(original: Method) -> Method:
+    """An unchanged script saves to one path on every rank. Each writes a file of its own, and
+    renames it, so that the path is whole at any time."""
+
+    @functools.wraps(original)
+    def save(self: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        is_local = isinstance(filepath, str | os.PathLike) and "://" not in str(filepath)
+        is_plain = is_local and not args and kwargs in ({}, {"overwrite": True})
+        if rabbet.distributed.size() == 1 or not is_plain:
+            return original(self, filepath, *args, **kwargs)
+        path = Path(filepath).resolve()
+        own = path.with_name(f".rank-{rabbet.distributed.rank()}-{Path(filepath).name}")
+        try:
+            original(self, own)
+            own.replace(path)
+        finally:
+            own.unlink(missing_ok=True)
+
+    return save
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[[Method], Method]) -> None:
+    setattr(owner, name, wrapper(getattr(owner, name)))
+
+
 def amend(layer_class: Any) -> None:
     """Called as each layer class is defined, which is after this plug-in has loaded."""
     name = layer_class.__name__ if layer_class.__module__.startswith("keras.src.") else None
+    modules: Any = sys.modules
     if name == "RandomCrop":
-        layer_class._random_crop = _crop_by_indices(layer_class._random_crop)
+        _wrap(layer_class, "_random_crop", _crop_by_indices)
+    elif name == "BatchNormalization":
+        # All that its module asks of the backend's name is whether `synchronized` is allowed.
+        disguised = types.SimpleNamespace(**vars(config) | {"backend": lambda: "tensorflow"})
+        modules[layer_class.__module__].config = disguised
+        _wrap(layer_class, "_moments", _with_masked_moments_pooled)
     elif name == "Functional":
-        module: Any = sys.modules["keras.src.ops.function"]
-        module._build_map = _with_room_to_recurse(module._build_map)
+        _wrap(modules["keras.src.ops.function"], "_build_map", _with_room_to_recurse)
+    elif name == "Model":
+        _wrap(layer_class, "save", _safe_on_all_ranks_at_once)
+        _wrap(layer_class, "save_weights", _safe_on_all_ranks_at_once)
+        _wrap(modules["keras.src.losses.loss"], "reduce_weighted_values", _over_the_global_batch)
+        optimizers = modules["keras.src.optimizers"]
+        for optimizer in (optimizers.base_optimizer.BaseOptimizer, optimizers.LossScaleOptimizer):
+            _wrap(optimizer, "apply", _on_global_gradients)

@@ -6,10 +6,13 @@ from keras.src.random.seed_generator import SeedGenerator, draw_seed, make_defau
 
 import rabbet
 from keras_rabbet.src.conversion import convert_to_tensor, floating, or_floatx
+from keras_rabbet.src.parallel.replica import running
 from rabbet import Tensor, random
 from rabbet.ops.arguments import as_shape
 
 __all__ = ["SeedGenerator", "make_default_seed"]
+
+_GOLDEN_RATIO = 0x9E3779B9  # Its multiples lie far from each other, and from small seeds.
 
 
 def seed_dtype() -> str:
@@ -17,7 +20,11 @@ def seed_dtype() -> str:
 
 
 def _key(seed: Any) -> Tensor:
-    return rabbet.cast(seed if isinstance(seed, Tensor) else draw_seed(seed), seed_dtype())
+    key = rabbet.cast(seed if isinstance(seed, Tensor) else draw_seed(seed), seed_dtype())
+    if running.rank and (seed is None or isinstance(seed, SeedGenerator)):
+        # Ranks share their seeds' states, so that a checkpoint serves any number of them.
+        return key ^ rabbet.tensor([running.rank * _GOLDEN_RATIO % 2**32, 0], seed_dtype())
+    return key
 
 
 def _scaled(draws: Tensor, scale: Any, shift: Any, dtype: Any) -> Tensor:

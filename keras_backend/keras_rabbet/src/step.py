@@ -39,14 +39,17 @@ class Step:
         self.compiled = rabbet.jit(self._trace)
         self._generator = None  # Keras's global seed generator, if a trace draws from it.
 
-    def _call_model(self, batch: Any) -> Any:
+    def _apply(self, batch: Any) -> Any:
+        return getattr(self._model, self._method)(batch)
+
+    def _call_model(self, *data: Any) -> Any:
         """A layer may be built by this very call, after the step has listed the weights. Then its
         assignments are dropped, and it runs again with them all."""
         model, edits_before = self._model, edits.total
         weights = len(model.trainable_variables) if self._method == "train_step" else None
         try:
             with transaction() as frame:
-                result = getattr(model, self._method)(batch)
+                result = self._apply(*data)
                 if edits.total == edits_before or weights in (None, len(model.trainable_variables)):
                     return result
                 frame.written.clear()
@@ -57,11 +60,11 @@ class Step:
                 raise type(cause)(str(error)) from None
             if not (str(error).startswith("Unknown variable") and add_slots(model)):
                 raise
-        return self._call_model(batch)
+        return self._call_model(*data)
 
-    def _trace(self, batch: Any) -> Any:
+    def _trace(self, *data: Any) -> Any:
         try:
-            result = plain(self._call_model(batch))
+            result = plain(self._call_model(*data))
         finally:
             self._model._clear_losses()  # They are traced tensors, of no use afterwards.
         generator = _global_generator()
@@ -82,15 +85,17 @@ class Step:
             self._reset()
 
     def _run(self, batch: Any) -> Any:
-        batch = as_batch(self._model, batch)
+        return self._execute(as_batch(self._model, batch))
+
+    def _execute(self, *data: Any) -> Any:
         if self._model.run_eagerly:
-            return self._run_eagerly(batch)
+            return self._run_eagerly(data)
         self._drop_stale_traces()
         if self._is_traceable:
             try:
-                return self.compiled(batch)
+                return self.compiled(*data)
             except rabbet.TracingError as error:
-                result = self._run_eagerly(batch)
+                result = self._run_eagerly(data)
                 self._is_traceable = False
                 warnings.warn(
                     f"{self._method} cannot be compiled, so it runs eagerly, which is much "
@@ -98,7 +103,7 @@ class Step:
                     stacklevel=2,
                 )
                 return result
-        return self._run_eagerly(batch)
+        return self._run_eagerly(data)
 
-    def _run_eagerly(self, batch: Any) -> Any:
-        return self._call_model(optree.tree_map(rabbet.tensor, batch))
+    def _run_eagerly(self, data: Any) -> Any:
+        return self._call_model(*optree.tree_map(rabbet.tensor, data))

@@ -22,9 +22,13 @@ from keras.src.utils.python_utils import pythonify_logs
 from keras.src.utils.traceback_utils import filter_traceback
 
 import rabbet
-from keras_rabbet.src.batches import concatenate, first_batch, with_arrays
+from keras_rabbet.src.batches import concatenate, count_samples, first_batch, with_arrays
 from keras_rabbet.src.conversion import convert_to_tensor
 from keras_rabbet.src.ops.transforms import gradients_of
+from keras_rabbet.src.parallel import job
+from keras_rabbet.src.parallel.dealing import Dealer
+from keras_rabbet.src.parallel.replica import running
+from keras_rabbet.src.parallel.step import ParallelStep
 from keras_rabbet.src.step import Step
 from keras_rabbet.src.variable import restoring
 from rabbet.devices import running_ahead
@@ -70,6 +74,8 @@ class Trainer(BaseTrainer):
 
         def objective() -> tuple[Any, Any]:
             y_pred, loss = self._forward_with_loss(x, y, sample_weight, training=True)
+            if running.replica and rabbet.tensor(loss).shape:  # Unreduced, it counts as its sum.
+                loss = running.replica.total(rabbet.sum(loss))
             return loss if self.optimizer is None else self.optimizer.scale_loss(loss), y_pred
 
         weights = self.trainable_weights
@@ -92,33 +98,35 @@ class Trainer(BaseTrainer):
         return self(x, training=training) if self._call_has_training_arg else self(x)
 
     def _forward_with_loss(self, x: Any, y: Any, weight: Any, training: bool) -> tuple[Any, Any]:
-        samples = next((len(part) for part in tree.flatten(x) if getattr(part, "shape", ())), 1)
-        if samples == 0:
+        if (samples := count_samples(x)) == 0:
             raise ValueError("The batch holds no samples, so it has no loss.")
         y_pred = self._forward(x, training)
         loss = self._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=weight, training=training)
         self._loss_tracker.update_state(rabbet.stop_gradient(loss), sample_weight=samples)
         return y_pred, loss
 
+    def _make_function(self, mode: str, force: bool, merge: Callable[[list[Any]], Any]) -> Any:
+        name, kind = f"{mode}_function", ParallelStep if job.current() else Step
+        function = getattr(self, name)
+        if force or function is None or (type(function) is Step and kind is not Step):
+            setattr(self, name, kind(self, f"{mode}_step", merge))
+        return getattr(self, name)
+
     def make_train_function(self, force: bool = False) -> Any:
-        if force or self.train_function is None:
-            self.train_function = Step(self, "train_step", _last)
-        return self.train_function
+        return self._make_function("train", force, _last)
 
     def make_test_function(self, force: bool = False) -> Any:
-        if force or self.test_function is None:
-            self.test_function = Step(self, "test_step", _last)
-        return self.test_function
+        return self._make_function("test", force, _last)
 
     def make_predict_function(self, force: bool = False) -> Any:
-        if force or self.predict_function is None:
-            self.predict_function = Step(self, "predict_step", concatenate)
-        return self.predict_function
+        return self._make_function("predict", force, concatenate)
 
     def _batches(
-        self, x: Any, y: Any = None, sample_weight: Any = None, **options: Any
+        self, x: Any, y: Any = None, sample_weight: Any = None, deal: bool = True, **options: Any
     ) -> EpochIterator:
         data = with_arrays(self, (x, y, sample_weight))
+        if deal and (group := job.current()):
+            data = (Dealer(group, self, data, **options),)
         return EpochIterator(*data, steps_per_execution=self.steps_per_execution, **options)
 
     def _build_on(self, batch: Any) -> None:
@@ -128,17 +136,24 @@ class Trainer(BaseTrainer):
         self._symbolic_build(data_batch=tensors)
 
     def _build_for(self, batches: EpochIterator) -> None:
-        if any(self._get_unbuilt_components()):
+        if job.on_any_rank("building", any(self._get_unbuilt_components())):
             self._build_on(first_batch(batches.data_adapter))
         batches.reset()
 
     def _callback_list(
         self, callbacks: Any, batches: EpochIterator, verbose: Any, **options: Any
     ) -> CallbackList:
-        if isinstance(callbacks, CallbackList):
-            return callbacks
-        options = {"epochs": 1, "steps": batches.num_batches, "verbose": verbose, **options}
-        return CallbackList(callbacks, add_progbar=verbose != 0, model=self, **options)
+        if not isinstance(callbacks, CallbackList):
+            options = {"epochs": 1, "steps": batches.num_batches, "verbose": verbose, **options}
+            callbacks = CallbackList(callbacks, add_progbar=verbose != 0, model=self, **options)
+        job.silence(callbacks)
+        return callbacks
+
+    def _is_told_to(self, flag: str) -> bool:
+        """Whether a callback, on any rank, has set this flag."""
+        if is_set := job.on_any_rank(flag, getattr(self, flag)):
+            setattr(self, flag, True)
+        return is_set
 
     def _run_epoch(self, function: Any, batches: EpochIterator, hooks: Any, mode: str) -> Logs:
         """One pass of training or testing, until a callback stops it."""
@@ -153,7 +168,7 @@ class Trainer(BaseTrainer):
                 logs = function(data)
                 if is_watched:
                     getattr(hooks, f"on_{mode}_batch_end")(last, logs)
-                if getattr(self, flag):
+                if self._is_told_to(flag):
                     break
         return pythonify_logs(self._get_metrics_result_or_logs(logs))
 
@@ -204,6 +219,7 @@ class Trainer(BaseTrainer):
 
         logs: Logs = {}
         hooks.on_train_begin()
+        job.align(self)  # After a backup has been restored.
         for epoch in range(self._initial_epoch or initial_epoch, epochs):
             self.reset_metrics()
             hooks.on_epoch_begin(epoch)
@@ -211,7 +227,7 @@ class Trainer(BaseTrainer):
             if validate and self._should_eval(epoch, validation_freq):
                 logs.update({f"val_{name}": value for name, value in validate(hooks).items()})
             hooks.on_epoch_end(epoch, logs)
-            if self.stop_training:
+            if self._is_told_to("stop_training"):
                 break
         if isinstance(self.optimizer, Optimizer) and epochs > 0:
             self.optimizer.finalize_variable_values(self.trainable_weights)
@@ -268,6 +284,8 @@ class Trainer(BaseTrainer):
         self.make_test_function()
 
         hooks.on_test_begin()
+        if not is_validation:
+            job.align(self)
         self.reset_metrics()
         logs = self._run_epoch(self.test_function, batches, hooks, "test")
         hooks.on_test_end(logs)
@@ -282,12 +300,15 @@ class Trainer(BaseTrainer):
         steps: int | None = None,
         callbacks: Any = None,
     ) -> Any:
-        batches = self._batches(x, batch_size=batch_size, steps_per_epoch=steps)
+        is_shared = job.is_sharding()  # Otherwise each rank predicts for itself.
+        batches = self._batches(x, deal=is_shared, batch_size=batch_size, steps_per_epoch=steps)
         hooks = self._callback_list(callbacks, batches, verbose)
         self.stop_predicting = False
         self.make_predict_function()
 
         hooks.on_predict_begin()
+        if is_shared:
+            job.align(self)
         outputs = []
         for first, last, data in batches:
             hooks.on_predict_batch_begin(first)
@@ -295,7 +316,7 @@ class Trainer(BaseTrainer):
                 tree.map_structure(np.asarray, self.predict_function(data), none_is_leaf=False)
             )
             hooks.on_predict_batch_end(last, {"outputs": outputs[-1]})
-            if self.stop_predicting:
+            if self._is_told_to("stop_predicting") if is_shared else self.stop_predicting:
                 break
         hooks.on_predict_end()
         if not outputs:

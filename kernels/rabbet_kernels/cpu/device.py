@@ -20,9 +20,9 @@ _RUNTIME = Source('#define _GNU_SOURCE\n#include "runtime.c"', ("-pthread",))
 
 
 class CpuDevice(Device):
-    def __init__(self) -> None:
+    def __init__(self, sharers: int = 1) -> None:
         toolchain = self._toolchain = Toolchain()
-        self._threads = thread_count()
+        self._threads = thread_count(sharers)
         self._cache = KernelCache(toolchain)
         self._arena = Arena(program.allocate)
         self._contractor = contraction.Contractor(

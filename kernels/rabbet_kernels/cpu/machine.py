@@ -63,10 +63,14 @@ class Toolchain:
         return done.stdout
 
 
+def allowed_cores() -> set[int]:
+    has_affinity = hasattr(os, "sched_getaffinity")
+    return os.sched_getaffinity(0) if has_affinity else set(range(os.cpu_count() or 1))
+
+
 def usable_cores() -> int:
     """The cores that this process may run on, within its container's CPU quota."""
-    has_affinity = hasattr(os, "sched_getaffinity")
-    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    cores = len(allowed_cores())
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with contextlib.suppress(OSError, ValueError):  # No such cgroup version, or no quota.
             text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files)
@@ -76,10 +80,11 @@ def usable_cores() -> int:
     return cores
 
 
-def thread_count() -> int:
+def thread_count(sharers: int = 1) -> int:
+    """For one of `sharers` processes that run on the same cores."""
     setting = os.environ.get("RABBET_NUM_THREADS", "").strip()
     if not setting:
-        return usable_cores()
+        return max(usable_cores() // sharers, 1)
     if not setting.isdecimal() or int(setting) < 1:
         raise ValueError(f"RABBET_NUM_THREADS must be a whole number from 1 up, not {setting!r}.")
     return int(setting)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rabbet_kernels import expressions
-from rabbet_kernels.cuda import indexing, products, windows
+from rabbet_kernels.cuda import indexing, nccl, products, windows
 from rabbet_kernels.cuda.array import CudaArray, Gpu
 from rabbet_kernels.cuda.launch import Launch
 from rabbet_kernels.cuda.loops import expand_loop
@@ -17,6 +17,7 @@ from rabbet_kernels.dtypes import INTEGERS, NUMPY
 from rabbet_kernels.errors import DeviceError
 from rabbet_kernels.memory import Buffer, View
 from rabbet_kernels.plan import Loop, Plan, Step, walk
+from rabbet_kernels.ranks import Group
 
 
 def _switch(name: str, default: bool) -> bool:
@@ -85,6 +86,16 @@ class CudaDevice(Device):
     def overwrite(self, target: Storage, value: Storage) -> None:
         with self._gpu.in_use():
             self._gpu.write(self.place(target).memory.address, value)
+
+    @property
+    def bus_id(self) -> str:
+        return str(self._gpu.driver.bus_id)
+
+    def join(self, group: Group) -> None:
+        """From now on, collectives go through NCCL instead of the host."""
+        with self._gpu.in_use() as driver:
+            driver.join(group)
+        self.kernels.update(dict.fromkeys(nccl.OPS, (nccl.DTYPES, nccl.expand)))
 
     def wait(self) -> None:
         """Raise the error, if any, of a program that was run without `wait`."""

@@ -11,9 +11,11 @@ import numpy as np
 
 from rabbet_kernels.cuda.blas import Blas
 from rabbet_kernels.cuda.launch import BLOCK_THREADS, NVRTC_OPTIONS, Kernel, module_source
+from rabbet_kernels.cuda.nccl import Communicator, Transfer
 from rabbet_kernels.cuda.products import Gemm
 from rabbet_kernels.dtypes import Array, Shape
 from rabbet_kernels.errors import DeviceError
+from rabbet_kernels.ranks import Group
 
 
 def find_gpus() -> tuple[int, int]:
@@ -58,7 +60,7 @@ class Driver:
         self._cuda, self._runtime = self._cupy.cuda, self._cupy.cuda.runtime
         self._functions: dict[Kernel, Any] = {}
         with self._cuda.Device(ordinal) as device:
-            self.capability = int(device.compute_capability)
+            self.capability, self.bus_id = int(device.compute_capability), device.pci_bus_id
             self._stream = self._cuda.Stream(non_blocking=True)  # The default one cannot capture.
         with self.active():
             nbytes = (32 if self.capability >= 90 else 4) << 20
@@ -134,6 +136,12 @@ class Driver:
 
     def multiply(self, step: Gemm, addresses: Sequence[int]) -> None:
         self._blas.multiply(step, addresses)
+
+    def join(self, group: Group) -> None:
+        self._communicator = Communicator(group)
+
+    def transfer(self, step: Transfer, source: int, target: int) -> None:
+        self._communicator.run(step, source, target, self._stream.ptr)
 
     def capture(self, queue_work: Callable[[], None]) -> Callable[[], None]:
         """Record what `queue_work` queues without running it. Returns the function that does."""

@@ -14,6 +14,7 @@ import numpy as np
 from rabbet_kernels import reference
 from rabbet_kernels.cuda.array import Gpu
 from rabbet_kernels.cuda.launch import Launch
+from rabbet_kernels.cuda.nccl import Transfer
 from rabbet_kernels.cuda.products import Gemm
 from rabbet_kernels.device import note_run
 from rabbet_kernels.dtypes import NUMPY, Array
@@ -53,7 +54,7 @@ class Queue:
     """`bases` gives the address of every homeless buffer.
 
     A graph cannot stop for Python, so a plan is captured in pieces: each run of steps between
-    branches, open-ended loops and NumPy calls is one graph. Most plans are a single piece.
+    branches, open-ended loops, collectives and NumPy calls is one graph. Most plans are one piece.
     """
 
     def __init__(self, gpu: Gpu, steps: Sequence[Step], bases: dict[Buffer, int]) -> None:
@@ -111,6 +112,9 @@ class Queue:
                 driver.launch(step.kernel, step.blocks_in_grid, addresses, self._words[step])
             elif isinstance(step, Gemm):
                 driver.multiply(step, self._addresses(step))
+            elif isinstance(step, Transfer):
+                self._gpu.status.wait()  # A failed check must reach the vote, not the data.
+                driver.transfer(step, *self._addresses(step))
             elif isinstance(step, Branch):
                 index = min(max(int(self._read(step.reads[0])), 0), len(step.cases) - 1)
                 self._run_block(step.cases[index], use_graphs)

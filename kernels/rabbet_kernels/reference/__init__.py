@@ -6,12 +6,21 @@ from typing import Any
 import numpy as np
 
 from rabbet_kernels.dtypes import NARROW_FLOATS, NUMPY, Array
-from rabbet_kernels.reference import arrays, elementwise, indexing, linalg, random, windows
+from rabbet_kernels.reference import (
+    arrays,
+    collectives,
+    elementwise,
+    indexing,
+    linalg,
+    random,
+    windows,
+)
 
-_MOVEMENT = {**arrays.MOVEMENT, **indexing.MOVEMENT}
+_MOVEMENT = {**arrays.MOVEMENT, **collectives.MOVEMENT, **indexing.MOVEMENT}
 KERNELS: dict[str, Callable[..., Any]] = {
     **_MOVEMENT,
     **arrays.KERNELS,
+    **collectives.KERNELS,
     **elementwise.KERNELS,
     **indexing.KERNELS,
     **linalg.KERNELS,

@@ -10,6 +10,7 @@ import rabbet
 from keras_rabbet.src.conversion import canonical, convert_to_tensor, floating, or_floatx, promote
 from keras_rabbet.src.ops.activations import *  # noqa: F403
 from keras_rabbet.src.ops.pixels import *  # noqa: F403
+from keras_rabbet.src.parallel.replica import running
 from rabbet import Tensor, nn
 from rabbet.errors import shape_error
 from rabbet.nn import ctc
@@ -188,8 +189,10 @@ def psnr(x1: Any, x2: Any, max_val: Any) -> Tensor:
 def moments(
     x: Any, axes: Any, keepdims: bool = False, synchronized: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """There is one process, so its statistics are already synchronized."""
-    mean, variance = nn.moments(floating(x), axes, keepdims)
+    x = floating(x)
+    mean, variance = nn.moments(x, axes, keepdims)
+    if synchronized and running.replica:
+        mean, variance = running.replica.moments(mean, variance, x.size // max(mean.size, 1))
     # Keras keeps a variance that overflows float16 at the largest finite value.
     return mean, rabbet.minimum(variance, 65504) if variance.dtype == "float16" else variance
 

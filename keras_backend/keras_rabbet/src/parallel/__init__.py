@@ -1,0 +1,1 @@
+"""Data parallelism: `keras.distribution.DataParallel` on the ranks of an MPI job."""

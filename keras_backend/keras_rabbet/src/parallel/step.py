@@ -1,0 +1,88 @@
+"""A step that all ranks take together."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from keras.src import tree
+from keras.src.trainers.data_adapters.data_adapter_utils import unpack_x_y_sample_weight
+
+from keras_rabbet.src.batches import as_batch, concatenate
+from keras_rabbet.src.conversion import convert_to_tensor
+from keras_rabbet.src.output_spec import compute_output_spec
+from keras_rabbet.src.parallel import job
+from keras_rabbet.src.parallel.dealing import Share, share_out
+from keras_rabbet.src.parallel.replica import Replica, Terms, running
+from keras_rabbet.src.slots import add_slots
+from keras_rabbet.src.step import Step
+from rabbet import distributed
+from rabbet_kernels.ranks import Group, Proposal
+
+
+class ParallelStep(Step):
+    """A rank whose trace needs new terms, or has built a layer, stops the others before they have
+    written anything. All then adopt the change, and take the step again."""
+
+    def __init__(self, model: Any, method: str, merge: Callable[[list[Any]], Any]) -> None:
+        super().__init__(model, method, merge)
+        self._terms: Terms = {}
+        self._is_predicting, self._has_run = method == "predict_step", False
+
+    def _run(self, batch: Any) -> Any:
+        group = job.current()
+        if group is None or (self._is_predicting and not isinstance(batch, Share)):
+            return super()._run(batch)
+        share = batch if isinstance(batch, Share) else share_out(group, self._model, batch)
+        if share is None:
+            raise ValueError("The batch holds no samples, so it has no loss.")
+        while True:
+            try:
+                with group.sharing_errors(is_echo=not share.samples[group.rank]):
+                    return self._attempt(group, share)
+            except Proposal as proposal:
+                self._adopt(group, share, proposal.args)
+
+    def _attempt(self, group: Group, share: Share) -> Any:
+        if not self._has_run and not job.is_aligned(self._model):
+            raise Proposal(None)
+        self._has_run = True
+        own, before = share.samples[group.rank], sum(share.samples[: group.rank])
+        counts = np.array([own, sum(share.samples), own and not before], np.int32)
+        if not self._is_predicting:
+            return self._execute(as_batch(self._model, share.batch), counts)
+        outputs = self._execute(as_batch(self._model, share.batch), counts) if own else None
+        outputs = tree.map_structure(np.asarray, outputs, none_is_leaf=False)
+        parts = group.exchange("gathering predictions", outputs)
+        return concatenate([part for part, count in zip(parts, share.samples) if count])
+
+    def _apply(self, batch: Any, counts: Any = None) -> Any:
+        if counts is None:
+            return super()._apply(batch)
+        replica = None if self._is_predicting else Replica(self._model, counts, self._terms)
+        running.replica, running.rank = replica, distributed.rank()
+        try:
+            result = super()._apply(batch)
+        finally:
+            running.replica, running.rank = None, 0
+        if not job.is_aligned(self._model):
+            raise Proposal(None)
+        return replica.finish(result) if replica else result
+
+    def _adopt(self, group: Group, share: Share, proposals: tuple[Terms | None, ...]) -> None:
+        """None proposes that the models be made alike again."""
+        self._reset()
+        if None not in proposals:
+            for key, amount in (item for terms in proposals if terms for item in terms.items()):
+                self._terms[key] = max(amount, self._terms.get(key, 0))
+            return
+        model, self._terms = self._model, {}
+        if job.on_any_rank("building", not all(x.built for x in model._flatten_layers())):
+            # A layer that one rank's batch has built must exist on all.
+            batches = group.exchange("building", as_batch(model, share.batch))
+            with group.sharing_errors():
+                for batch in batches:
+                    x = unpack_x_y_sample_weight(batch)[0]
+                    x = tree.map_structure(convert_to_tensor, x, none_is_leaf=False)
+                    compute_output_spec(model._forward, x, self._method == "train_step")
+        add_slots(model)
+        job.align(model)

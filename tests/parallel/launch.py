@@ -1,0 +1,57 @@
+"""Runs functions on real MPI ranks. As a program, it is what each of those ranks runs."""
+
+import importlib
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+TESTS = Path(__file__).parents[1]
+
+
+def mpiexec(ranks, *arguments, timeout=240, cwd=None, **environment):
+    search = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    paths = os.pathsep.join([str(TESTS), os.environ.get("PYTHONPATH", "")])
+    env = {**os.environ, "PYTHONPATH": paths, "MPIEXEC_TIMEOUT": str(timeout), **environment}
+    command = [shutil.which("mpiexec", path=search), "-n", str(ranks), sys.executable, *arguments]
+    options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
+    return subprocess.run(command, env=env, cwd=cwd, timeout=timeout - 5, **options)
+
+
+def on_ranks(ranks, functions, **environment):
+    """By each function's name, what it returned on each rank. One job runs them all."""
+    names = [f"{function.__module__}:{function.__name__}" for function in functions]
+    with tempfile.TemporaryDirectory() as folder:
+        done = mpiexec(ranks, "-m", "parallel.launch", *names, cwd=folder, **environment)
+        assert done.returncode == 0, done.stderr
+        found = [pickle.loads(Path(folder, f"{rank}.pkl").read_bytes()) for rank in range(ranks)]
+    return {f.__name__: [own[i] for own in found] for i, f in enumerate(functions)}
+
+
+def main():
+    if os.environ.get("EMULATED_GPUS"):
+        import pytest
+
+        from emulation.install import EmulatedGpu
+        from rabbet.primitive import Primitive
+
+        EmulatedGpu(gpu_count=int(os.environ["EMULATED_GPUS"])).install(pytest.MonkeyPatch())
+        Primitive.evaluate = Primitive._run_on_numpy  # As the `executor` fixture does.
+    import keras
+
+    import rabbet
+
+    keras.distribution.initialize()
+    keras.distribution.set_distribution(keras.distribution.DataParallel())
+    results = []
+    for module, name in (argument.split(":") for argument in sys.argv[1:]):
+        keras.utils.set_random_seed(rabbet.distributed.rank())
+        results.append(getattr(importlib.import_module(module), name)())
+    Path(f"{rabbet.distributed.rank()}.pkl").write_bytes(pickle.dumps(results))
+
+
+if __name__ == "__main__":
+    main()
