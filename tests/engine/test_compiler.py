@@ -3,8 +3,10 @@ import pytest
 
 import rabbet
 import random_programs
-from helpers import normal
+from helpers import assert_close, normal
+from rabbet import nn
 from rabbet.compiler.pipeline import compile_graph
+from rabbet.compiler.pool_first import pool_first
 from rabbet_kernels.cpu.device import CpuDevice
 from rabbet_kernels.plan import walk
 
@@ -61,3 +63,40 @@ def test_kernels_do_not_depend_on_sizes():
         return {step.kernel for step in walk(plan.steps)}
 
     assert kernels(9) == kernels(23) == kernels(50)
+
+
+@pytest.mark.parametrize("padding", ["valid", "same"])
+@pytest.mark.parametrize("bias_shape", [(16,), (3, 1, 1, 16), (13, 16)])
+def test_pooling_goes_ahead_of_what_keeps_order(padding, bias_shape, executor):
+    def function(x, kernel, bias):
+        y = nn.relu(nn.conv(x, kernel, padding="same") + bias) - 1
+        shared = nn.relu(x)
+        pooled = [nn.max_pool(z, (3, 2), padding=padding) for z in (y, 1 - x, shared)]
+        return pooled, shared
+
+    args = normal(3, 14, 13, 16), normal(3, 3, 16, 16), normal(*bias_shape)
+    args[0][0, 3, 3, 0] = np.nan
+    assert_close(rabbet.jit(function)(*args), function(*map(rabbet.tensor, args)))
+    nodes = pool_first(rabbet.jit(function).graph(*args)).nodes
+    rows = {node.primitive.name: node.outputs[0].shape[1] for node in reversed(nodes)}
+    is_moved, pooled = bias_shape != (13, 16), 4 if padding == "valid" else 5
+    assert rows["add"] == (pooled if is_moved else 14)
+    assert rows["conv"] == (12 if is_moved and padding == "valid" else 14)
+
+
+@pytest.mark.parametrize("loop", ["while_loop", "scan"])
+def test_a_stacked_cache_is_updated_in_place(loop, executor):
+    def turn(carry):
+        i, cache = carry
+        parts = [rabbet.update(cache[k], [i], cache[1 - k].sum(0) + k) for k in range(2)]
+        return i + 1, rabbet.stack(parts)
+
+    def function(cache):
+        if loop == "scan":
+            return rabbet.scan(lambda carry, _: (turn(carry), carry[0]), (0, cache), length=5)
+        return rabbet.while_loop(lambda carry: carry[0] < 5, turn, (0, cache))
+
+    cache = normal(2, 40, 7)
+    assert_close(rabbet.jit(function)(cache), function(rabbet.tensor(cache)))
+    (repeat,) = (step for step in plan_of(function, cache).steps if step.blocks)
+    assert max(view.size for step in repeat.body for view in step.writes) <= cache[0].size

@@ -20,7 +20,10 @@ def on_c(function, *args):
 
 @pytest.mark.parametrize(
     ("rows", "depth", "columns"),
-    [(1, 1, 1), (1, 800, 130), (7, 3, 9), (800, 5, 3), (37, 401, 277), (5, 7000, 19)],
+    [
+        *((1, 1, 1), (1, 800, 130), (7, 3, 9), (800, 5, 3), (37, 401, 277), (5, 7000, 19)),
+        *((1, 771, 173), (8, 67, 4201), (11, 259, 517), (1031, 131, 1)),  # For thin.c.
+    ],
 )
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_matmul_in_every_layout(rows, depth, columns, dtype):
@@ -31,6 +34,17 @@ def test_matmul_in_every_layout(rows, depth, columns, dtype):
 
     results = on_c(products, *map(exact, (a, b, a.T.copy(), b.T.copy())))
     assert_close(results, [a.astype("float64") @ b] * 4, 1e-5 if dtype == "float32" else 1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_thin_products_in_batches(dtype):
+    a, b = ((9 * normal(*s)).astype("int8").astype(dtype) for s in ((3, 2, 205), (3, 205, 223)))
+
+    def products(a, b, b_t):
+        return a @ b, a @ b_t.transpose(0, 2, 1), a[:1] @ b, a @ b[:1]
+
+    results = on_c(products, a, b, b.transpose(0, 2, 1).copy())
+    assert_close(results, [a @ b, a @ b, a[:1] @ b, a @ b[:1]], 0)
 
 
 @pytest.mark.parametrize("groups", [1, 20])

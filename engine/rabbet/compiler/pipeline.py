@@ -1,8 +1,10 @@
 """The passes from a simplified graph to a plan, in order."""
 
 from rabbet.compiler.arena import lay_out
+from rabbet.compiler.carries import split_carries
 from rabbet.compiler.lowering import lower
 from rabbet.compiler.placement import without_idle_copies
+from rabbet.compiler.pool_first import pool_first
 from rabbet.compiler.sparse_rows import update_used_rows
 from rabbet.graph import Graph
 from rabbet_kernels.device import Device
@@ -12,7 +14,7 @@ from rabbet_kernels.plan import Plan
 
 def compile_graph(graph: Graph, variables: int, updates: int, device: Device) -> Plan:
     """The graph's first inputs are `variables`, and its first `updates` outputs overwrite those."""
-    graph = update_used_rows(graph, updates)
+    graph = update_used_rows(pool_first(split_carries(graph)), updates)
     given = [View.fresh(value.shape, value.dtype) for value in graph.inputs]
     results = [View.fresh(value.shape, value.dtype) for value in graph.outputs[updates:]]
     for view in given[:updates]:

@@ -1,4 +1,4 @@
-"""Blocks a product of two strided arrays for contraction.c."""
+"""Blocks a product of two strided arrays for contraction.c, or for thin.c."""
 
 import math
 from collections.abc import Iterable
@@ -24,6 +24,8 @@ _TASKS_PER_THREAD = 2
 # A long sum into a small result, as in a kernel's gradient, is split along its depth.
 _MAX_PARTS = 64
 _MAX_PARTIAL_ELEMENTS = 1 << 18
+# thin.c takes a large b with long contiguous runs. Its sums for a block of columns stay in L1.
+_THIN_ELEMENTS, _THIN_RUN, _THIN_ROWS, _THIN_COLUMNS = 1 << 17, 64, 8, 4096
 _MACROS = {
     "TILE_ROWS": _TILE_ROWS,
     "MAX_ROW_BLOCK": _MAX_ROW_BLOCK,
@@ -67,6 +69,32 @@ def _packed(b: View, width: int, steps: list[Step]) -> View:
     return packed
 
 
+def _thin_product(a: View, b: View, c: View) -> list[Step]:
+    """Launches of thin.c, or none if it does not suit the operands."""
+    (*batch, rows, depth), columns = a.shape, c.shape[-1]
+    if b.size < _THIN_ELEMENTS or c.strides[-1] != 1:
+        return []
+    tasks = min(ceil_div(depth * columns, _THIN_ELEMENTS // 2), _MAX_PARTS)
+    if rows <= _THIN_ROWS and b.strides[-1] == 1 and columns >= _THIN_RUN:
+        name, b_stride = "sum_of_rows", b.strides[-2]
+        column_blocks = _THIN_COLUMNS, ceil_div(columns, _THIN_COLUMNS)
+        parts = _even_blocks(depth, min(ceil_div(tasks, column_blocks[1]), 8), 8)
+    elif rows <= _FEW_ROWS and a.strides[-1] == b.strides[-2] == 1 and depth >= _THIN_RUN:
+        name, b_stride = "dot_products", b.strides[-1]
+        parts, column_blocks = (depth, 1), _even_blocks(columns, tasks, 8)
+    else:
+        return []
+    target = View.fresh((parts[1], *c.shape), c.dtype) if parts[1] > 1 else c
+    c_strides = target.strides[-len(c.shape) :]
+    args = [
+        *(rows, columns, depth, *a.strides[-2:], b_stride, c_strides[-2], c.size),
+        *(*parts, *column_blocks, *_index(tuple(batch), a.strides, b.strides, c_strides)),
+    ]
+    tasks = math.prod(batch) * parts[1] * column_blocks[1]
+    launch = Launch((a, b), (target,), library_kernel("thin.c", name, c.dtype), args, tasks)
+    return [launch] if target is c else [launch, combine_partials(target, c)]
+
+
 @dataclass(frozen=True)
 class Contractor:
     vector_bytes: int
@@ -75,7 +103,13 @@ class Contractor:
 
     def matmul(self, call: Call) -> list[Step]:
         (a, b), (c,) = call.reads, call.writes
-        return self.contract(a, b, c, batch_rank=len(c.shape) - 2, depth_rank=1)
+        batch_rank = len(c.shape) - 2
+        flipped = (view.transpose((*range(batch_rank), -1, -2)) for view in (b, a, c))
+        return (
+            _thin_product(a, b, c)
+            or (c.shape[-1] == 1 and _thin_product(*flipped))
+            or self.contract(a, b, c, batch_rank, depth_rank=1)
+        )
 
     def contract(self, a: View, b: View, c: View, batch_rank: int, depth_rank: int) -> list[Step]:
         """a is (*batch, *rows, *depths), b is (*batch, *depths, columns) and c is (*batch, *rows,

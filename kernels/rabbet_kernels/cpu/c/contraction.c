@@ -4,17 +4,10 @@
    Batch, row and depth may each stand for several strided axes, which become small tables of
    offsets. So this is a matrix product in any layout, and also a direct convolution: a row is a
    pixel, a depth is a tap and a channel, and `a` is read where it lies. */
-#include "kernel.h"
+#include "products.h"
 
-#define LANES ((int)(VECTOR_BYTES / sizeof(T)))
 #define TILE_COLUMNS (TILE_VECTORS * LANES)
-typedef T Vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(T))));
 typedef T Quad __attribute__((vector_size(4 * sizeof(T)), aligned(sizeof(T))));
-
-enum { A, B, C };
-typedef struct { i64 size, stride[3]; } Axis;
-typedef struct { i64 rank, size; Axis axes[]; } Index;
-typedef struct { i64 size, count; } Blocks;
 
 typedef struct {
     i64 columns, b_column_stride; /* Columns are contiguous in c. */
@@ -35,18 +28,6 @@ _Static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "a block must fit a thread's sc
 
 INLINE const Index *next_index(const Index *index) {
     return (const Index *)(index->axes + index->rank);
-}
-
-OUT_OF_LINE void list_offsets(const Index *index, int operand, i64 first, i64 count, i64 *offsets) {
-    const Axis *inner = index->axes + index->rank - 1;
-    for (i64 done = 0; done < count;) {
-        i64 start = 0, rest = first + done;
-        for (const Axis *axis = inner; axis >= index->axes; rest /= axis->size, axis--)
-            start += rest % axis->size * axis->stride[operand];
-        i64 run = least(count - done, inner->size - (first + done) % inner->size);
-        for (i64 i = 0, stride = inner->stride[operand]; i < run; i++)
-            offsets[done++] = start + i * stride;
-    }
 }
 
 /* The vectors in a panel that has `columns` columns left to cover. */
@@ -191,13 +172,6 @@ static void multiply_block(const Tile *block, i64 panel_stride, Scratch *s) {
             tile.panel += panel_stride, tile.c += TILE_COLUMNS;
         }
     }
-}
-
-/* Peels one coordinate off a task's number. */
-INLINE i64 take_block(Blocks blocks, i64 *task) {
-    i64 block = *task % blocks.count;
-    *task /= blocks.count;
-    return block;
 }
 
 KERNEL(contract) {

@@ -1,0 +1,98 @@
+/* A few rows times a large matrix, as in a decoder's step. The time goes into reading b, so these
+   read it once, in the order in which it lies. */
+#include "products.h"
+
+#define STREAMS 8 /* Rows or columns of b that are read side by side. */
+
+typedef struct {
+    i64 rows, columns, depth, a_row_stride, a_depth_stride, b_stride, c_row_stride, c_part_stride;
+    Blocks parts, column_blocks;
+    /* The Index of batch follows. */
+} Layout;
+
+typedef struct { const T *a, *b; T *c; i64 first, last, part; } Task;
+
+INLINE Task find_task(const Layout *layout, char *const *operands, i64 task) {
+    const i64 first = take_block(layout->column_blocks, &task) * layout->column_blocks.size;
+    const i64 part = take_block(layout->parts, &task);
+    i64 start[3];
+    for (int operand = A; operand <= C; operand++)
+        list_offsets((const Index *)(layout + 1), operand, task, 1, start + operand);
+    return (Task){(const T *)operands[A] + start[A], (const T *)operands[B] + start[B],
+                  (T *)operands[C] + start[C] + part * layout->c_part_stride, first,
+                  least(layout->columns, first + layout->column_blocks.size), part};
+}
+
+INLINE void add_rows(const Layout *layout, Task t, i64 k, const int count) {
+    const i64 stride = layout->b_stride;
+    for (i64 i = 0; i < layout->rows; i++) {
+        const T *b = t.b + k * stride;
+        T a[STREAMS], *c = t.c + i * layout->c_row_stride;
+        UNROLL for (int s = 0; s < count; s++)
+            a[s] = t.a[i * layout->a_row_stride + (k + s) * layout->a_depth_stride];
+        i64 j = t.first;
+        for (; j + LANES <= t.last; j += LANES) {
+            Vector sum = *(Vector *)(c + j);
+            UNROLL for (int s = 0; s < count; s++) {
+                __builtin_prefetch(b + (s + STREAMS) * stride + j, 0, 2);
+                sum += a[s] * *(const Vector *)(b + s * stride + j);
+            }
+            *(Vector *)(c + j) = sum;
+        }
+        for (; j < t.last; j++)
+            UNROLL for (int s = 0; s < count; s++) c[j] += a[s] * b[s * stride + j];
+    }
+}
+
+/* For b with contiguous rows. */
+KERNEL(sum_of_rows) {
+    const Layout *layout = (const Layout *)args;
+    const Task t = find_task(layout, operands, task);
+    for (i64 i = 0; i < layout->rows; i++)
+        __builtin_memset(t.c + i * layout->c_row_stride + t.first, 0, (t.last - t.first) * sizeof(T));
+    i64 k = t.part * layout->parts.size;
+    const i64 end = least(layout->depth, k + layout->parts.size);
+    for (; k + STREAMS <= end; k += STREAMS) add_rows(layout, t, k, STREAMS);
+    for (; k < end; k++) add_rows(layout, t, k, 1);
+    return 0;
+}
+
+INLINE T add_lanes(Vector x) {
+    typedef T Quad __attribute__((vector_size(16)));
+    union { Vector whole; Quad quads[VECTOR_BYTES / 16]; } parts = {x};
+    Quad quad = parts.quads[0];
+    UNROLL for (int i = 1; i < VECTOR_BYTES / 16; i++) quad += parts.quads[i];
+    T sum = 0;
+    UNROLL for (int i = 0; i < 16 / sizeof(T); i++) sum += quad[i];
+    return sum;
+}
+
+INLINE void dot_columns(const Layout *layout, Task t, i64 j, const int count) {
+    const i64 stride = layout->b_stride, depth = layout->depth;
+    const T *b = t.b + j * stride;
+    for (i64 i = 0; i < layout->rows; i++) {
+        const T *a = t.a + i * layout->a_row_stride;
+        Vector sums[STREAMS] = {0};
+        i64 k = 0;
+        for (; k + LANES <= depth; k += LANES)
+            UNROLL for (int s = 0; s < count; s++) {
+                __builtin_prefetch(b + (s + STREAMS) * stride + k, 0, 2);
+                sums[s] += *(const Vector *)(a + k) * *(const Vector *)(b + s * stride + k);
+            }
+        UNROLL for (int s = 0; s < count; s++) {
+            T sum = add_lanes(sums[s]);
+            for (i64 rest = k; rest < depth; rest++) sum += a[rest] * b[s * stride + rest];
+            t.c[i * layout->c_row_stride + j + s] = sum;
+        }
+    }
+}
+
+/* For b with contiguous columns, and a with contiguous rows. */
+KERNEL(dot_products) {
+    const Layout *layout = (const Layout *)args;
+    const Task t = find_task(layout, operands, task);
+    i64 j = t.first;
+    for (; j + STREAMS <= t.last; j += STREAMS) dot_columns(layout, t, j, STREAMS);
+    for (; j < t.last; j++) dot_columns(layout, t, j, 1);
+    return 0;
+}
