@@ -10,14 +10,13 @@ import numpy as np
 import optree
 
 from rabbet import devices
-from rabbet.compiler.simplify import simplify
 from rabbet.context import context
-from rabbet.executors import Runner, Traced, make_runner
+from rabbet.executors import Runner, make_runner
 from rabbet.graph import Graph
 from rabbet.ops.creation import host_array, tensor
 from rabbet.state import transaction
 from rabbet.tensors import Spec, Tensor
-from rabbet.trace import tracing
+from rabbet.trace import Traced, tracing
 from rabbet_kernels.device import Storage
 from rabbet_kernels.dtypes import NAMES
 
@@ -58,6 +57,12 @@ def _is_result(leaf: Any) -> bool:
     return hasattr(leaf, "__rabbet_tensor__")
 
 
+def with_tensors(nest: Any) -> Any:
+    """The arguments as a compiled function sees them: arrays are tensors, and the rest as it is."""
+    template, data = _take_apart(nest, _is_argument)
+    return template.fill([tensor(x) for x in data])
+
+
 def _as_storage(leaf: Any) -> Storage:
     """An array on the host is used where it lies, since no executor keeps hold of it."""
     return host_array(leaf) if isinstance(leaf, np.ndarray) else tensor(leaf).storage
@@ -88,13 +93,13 @@ class Compiled:
         return self if instance is None else functools.partial(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arguments, data = _take_apart((args, kwargs), _is_argument)
         if context.frame is not None or context.tapes:
             # The enclosing trace, tape or transaction has to see each op.
-            args, kwargs = arguments.fill([tensor(x) for x in data])
+            args, kwargs = with_tensors((args, kwargs))
             with transaction():
                 return self._function(*args, **kwargs)
 
+        arguments, data = _take_apart((args, kwargs), _is_argument)
         arrays = list(map(_as_storage, data))
         target = devices.choose(self._executor)
         key = (
@@ -139,11 +144,7 @@ class Compiled:
             args, kwargs = arguments.fill(placeholders)
             results, data = _take_apart(self._function(*args, **kwargs), _is_result)
             outputs = [tensor(x) for x in data]
-        cells = tuple({**trace.written, **trace.initial})
-        graph = trace.graph(
-            [*map(trace.first_read, cells), *placeholders], [*trace.written.values(), *outputs]
-        )
-        return Traced(simplify(graph), cells, len(trace.written)), results
+        return trace.finish(placeholders, outputs), results
 
 
 def jit(function: Callable[..., Any], *, executor: str | None = None) -> Compiled:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from rabbet import devices
 from rabbet.compiler.pipeline import compile_graph
@@ -11,19 +11,11 @@ from rabbet.graph import Graph, Node, Value
 from rabbet.primitive import Params, Primitive
 from rabbet.state import Cell, transaction
 from rabbet.tensors import Spec, Tensor
+from rabbet.trace import Traced
 from rabbet_kernels.device import Device, Program, Storage, device_lock, on_host
 from rabbet_kernels.errors import DeviceError
 
 Runner = Callable[[Sequence[Storage]], Sequence[Storage]]
-
-
-class Traced(NamedTuple):
-    """The graph takes the value of each of `cells`, then the arguments. It returns a new value
-    for each of the first `written` cells, then the results."""
-
-    graph: Graph
-    cells: tuple[Cell, ...]
-    written: int
 
 
 def _run_on_numpy(traced: Traced, arrays: Sequence[Storage]) -> list[Storage]:

@@ -55,8 +55,7 @@ class Primitive:
         if trace is None:
             outputs = self.evaluate(inputs, params, specs)
         else:
-            outputs = [] if any(map(trace.varies, inputs)) else self.fold(inputs, params, specs)
-            outputs = outputs or trace.record(self, inputs, params, specs)
+            outputs = trace.apply(self, inputs, params, specs)
         for tape in context.tapes:
             tape.record(self, inputs, params, outputs)
         return outputs

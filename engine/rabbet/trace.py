@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+from rabbet.compiler.simplify import simplify
 from rabbet.context import context
 from rabbet.graph import Graph, Node, Value
 from rabbet.primitive import Params, Primitive
 from rabbet.state import Cell, Frame
 from rabbet.tape import Tape
 from rabbet.tensors import Spec, Tensor
+
+
+class Traced(NamedTuple):
+    """The graph takes the value of each of `cells`, then the arguments. It returns a new value
+    for each of the first `written` cells, then the results."""
+
+    graph: Graph
+    cells: tuple[Cell, ...]
+    written: int
 
 
 class Trace(Frame):
@@ -53,6 +64,12 @@ class Trace(Frame):
     def _is_inside(self, trace: Trace) -> bool:
         return self.outer is not None and (self.outer is trace or self.outer._is_inside(trace))
 
+    def apply(
+        self, primitive: Primitive, inputs: Sequence[Tensor], params: Params, specs: list[Spec]
+    ) -> list[Tensor]:
+        folded = [] if any(map(self.varies, inputs)) else primitive.fold(inputs, params, specs)
+        return folded or self.record(primitive, inputs, params, specs)
+
     def record(
         self, primitive: Primitive, inputs: Sequence[Tensor], params: Params, specs: list[Spec]
     ) -> list[Tensor]:
@@ -78,10 +95,18 @@ class Trace(Frame):
         values = (tuple(map(self.value_of, tensors)) for tensors in (inputs, outputs))
         return Graph(next(values), tuple(self.nodes), next(values))
 
+    def finish(self, arguments: Sequence[Tensor], results: Sequence[Tensor]) -> Traced:
+        """The whole function, with the variables that it uses."""
+        cells = tuple({**self.written, **self.initial})
+        graph = self.graph(
+            [*map(self.first_read, cells), *arguments], [*self.written.values(), *results]
+        )
+        return Traced(simplify(graph), cells, len(self.written))
+
 
 @contextlib.contextmanager
-def tracing(is_replayed: bool = True) -> Iterator[Trace]:
-    trace = Trace(is_replayed)
+def tracing(is_replayed: bool = True, kind: type[Trace] = Trace) -> Iterator[Trace]:
+    trace = kind(is_replayed)
     try:
         with context.using(trace=trace, frame=trace, tapes=()):
             yield trace

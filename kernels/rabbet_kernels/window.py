@@ -17,6 +17,12 @@ class Span(NamedTuple):
     dilation: int
     low: int
     high: int
+    is_same: bool = False  # Whether the pads follow from the input's size, which export must know.
+
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        """As the kernels take them."""
+        return self[:-1]
 
     def position(self, output: int, tap: int) -> int:
         return output * self.stride + tap * self.dilation - self.low

@@ -119,14 +119,12 @@ def test_preprocessing_runs_on_a_device_named_without_an_index():
         assert_close(normalization(X), (X - X.mean(0)) / X.std(0))
 
 
-def test_model_parallelism_and_export_are_refused_clearly(tmp_path):
+def test_model_parallelism_is_refused_clearly():
     assert keras.distribution.list_devices("cpu") == ["cpu:0"]
     layouts = keras.distribution.LayoutMap(keras.distribution.DeviceMesh((1, 1), ["a", "b"]))
     with pytest.raises(ValueError, match=r"Use .*DataParallel"):
         keras.distribution.set_distribution(keras.distribution.ModelParallel(layout_map=layouts))
     assert keras.distribution.distribution() is None
-    with pytest.raises((NotImplementedError, ImportError), match=r"(?i)tensorflow"):
-        small_model().export(tmp_path / "model")
 
 
 def test_no_other_framework_is_needed_and_text_layers_name_the_one_they_need():

@@ -5,8 +5,6 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from rabbet.ops import elementwise as ops
 from rabbet.ops.creation import arange, cast, tensor
 from rabbet.ops.indexing import gather, merge_indexed_axes
@@ -88,7 +86,7 @@ def rescale_axis(
     distances = abs(centres - positions) / width
     weights = ops.where(distances < radius, weigh(distances), 0)
     totals = weights.sum(1, keepdims=True)
-    is_inside = (centres >= -0.5) & (centres <= length - 0.5) & (abs(totals) > 1e-4)
+    is_inside = (centres >= -0.5) & (centres + 0.5 <= length) & (abs(totals) > 1e-4)
     weights = cast(ops.where(is_inside, weights / ops.where(is_inside, totals, 1), 0), x.dtype)
     if taps == length:
         return moveaxis(moveaxis(x, axis, -1) @ weights.T, -1, axis)
@@ -101,7 +99,6 @@ def resize_axis(x: Tensor, axis: int, size: int, name: str, antialias: bool) -> 
     if size == length:
         return x
     if name == "nearest":
-        nearest = (2 * np.arange(size) + 1) * length // (2 * size)
-        return gather(x, tensor(nearest, "int64"), axis=axis)
-    scale = tensor(size / length, "float64")
+        return gather(x, arange(1, 2 * size, 2, "int64") * length // (2 * size), axis=axis)
+    scale = tensor(size, "float64") / length
     return rescale_axis(x, axis, size, scale, 0 * scale, name, antialias)

@@ -69,7 +69,7 @@ def resolve_window(
                     f"input of size {inputs} has only {low + length + high} there, with padding.",
                 )
         high = max((count - 1) * stride + extent - length - low, 0)
-        spans.append(Span(length, count, taps, stride, gap, low, high))
+        spans.append(Span(length, count, taps, stride, gap, low, high, name == "same"))
     return tuple(spans)
 
 

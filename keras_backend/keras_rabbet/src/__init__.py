@@ -1,5 +1,6 @@
 """What Keras loads as `keras.src.backend`, while it is itself only half imported."""
 
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.name_scope import name_scope
 
 from keras_rabbet.src import distribution_lib, ops, patches, random, rnn
@@ -26,8 +27,10 @@ __all__ = [
     "compute_output_spec",
     "device_scope",
     "distribution_lib",
+    "get_keras_mask",  # KerasHub 0.32 looks for this and its setter here.
     "name_scope",
     "ops",
     "random",
     "rnn",
+    "set_keras_mask",
 ]

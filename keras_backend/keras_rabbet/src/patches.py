@@ -1,17 +1,18 @@
 """The only changes that Rabbet makes to Keras itself, each where Keras has no hook."""
 
 import functools
+import importlib
 import os
 import sys
 import threading
 import types
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from keras.src.backend import config
 
 import rabbet
+from keras_rabbet.src.files import replacing
 from keras_rabbet.src.parallel.replica import running
 
 Method = Callable[..., Any]
@@ -121,15 +122,20 @@ def _safe_on_all_ranks_at_once(original: Method) -> Method:
         is_plain = is_local and not args and kwargs in ({}, {"overwrite": True})
         if rabbet.distributed.size() == 1 or not is_plain:
             return original(self, filepath, *args, **kwargs)
-        path = Path(filepath).resolve()
-        own = path.with_name(f".rank-{rabbet.distributed.rank()}-{Path(filepath).name}")
-        try:
-            original(self, own)
-            own.replace(path)
-        finally:
-            own.unlink(missing_ok=True)
+        with replacing(filepath) as draft:
+            original(self, draft)
 
     return save
+
+
+def _with_own_exporter(original: Method) -> Method:
+    """Keras's exporters each need one of its own backends."""
+
+    @functools.wraps(original)
+    def export(*args: Any, **kwargs: Any) -> None:
+        importlib.import_module("keras_rabbet.src.exporting").export(*args, **kwargs)
+
+    return export
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[[Method], Method]) -> None:
@@ -150,6 +156,7 @@ def amend(layer_class: Any) -> None:
     elif name == "Functional":
         _wrap(modules["keras.src.ops.function"], "_build_map", _with_room_to_recurse)
     elif name == "Model":
+        _wrap(layer_class, "export", _with_own_exporter)
         _wrap(layer_class, "save", _safe_on_all_ranks_at_once)
         _wrap(layer_class, "save_weights", _safe_on_all_ranks_at_once)
         _wrap(modules["keras.src.losses.loss"], "reduce_weighted_values", _over_the_global_batch)

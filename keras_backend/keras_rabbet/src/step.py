@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import optree
 from keras.src.backend.common import global_state
 from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
 
@@ -13,6 +12,7 @@ from keras_rabbet.src import edits
 from keras_rabbet.src.batches import as_batch
 from keras_rabbet.src.conversion import plain
 from keras_rabbet.src.slots import add_slots
+from rabbet.compiled import with_tensors
 from rabbet.context import context
 from rabbet.state import transaction
 
@@ -106,4 +106,25 @@ class Step:
         return self._run_eagerly(data)
 
     def _run_eagerly(self, data: Any) -> Any:
-        return self._call_model(*optree.tree_map(rabbet.tensor, data))
+        return self._call_model(*with_tensors(data))
+
+
+class GenerateStep(Step):
+    """KerasHub's `generate_function`."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model, "generate_step", merge=list)
+        self._settings: list[Any] = []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A sampler is no layer, so nothing else notices a new one, or a new temperature.
+        sampler = getattr(self._model, "sampler", None)
+        settings = [(name, repr(value)) for name, value in getattr(sampler, "__dict__", {}).items()]
+        if [sampler, settings] != self._settings:
+            self._settings = [sampler, settings]
+            self._reset()
+        return self._execute((args, kwargs))
+
+    def _apply(self, batch: Any) -> Any:
+        args, kwargs = batch
+        return self._model.generate_step(*args, **kwargs)

@@ -37,7 +37,14 @@ def expand_window(call: Call) -> list[Step]:
     elif call.op.endswith("pool_grad"):
         writes.append(View.fresh((tasks, row_length), out.dtype))
 
-    args = [batch * image_rows, chunk * unit, channels, *depth, *height, *width]
+    args = [
+        batch * image_rows,
+        chunk * unit,
+        channels,
+        *depth.numbers,
+        *height.numbers,
+        *width.numbers,
+    ]
     for tap in range(width.size):
         outputs = width.outputs_reached(tap)
         args += [outputs.start, len(outputs)]

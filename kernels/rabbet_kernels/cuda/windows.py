@@ -31,7 +31,7 @@ def _launch(
     """`images` is the operand that gives the batch size and the channels."""
     batch, channels = images.shape[0], images.shape[-1]
     words = [batch, channels, channels // call.params.get("groups", 1), pixels_per_part]
-    words += [word for span in in_three_dimensions(call.params["window"]) for word in span]
+    words += [word for span in in_three_dimensions(call.params["window"]) for word in span.numbers]
     return Library("windows.cu").launch(
         function, reads, [out], "Geometry", words, threads or out.size
     )

@@ -181,8 +181,12 @@ def slice(inputs: Any, start_indices: Any, shape: Sequence[int]) -> Tensor:
 def slice_update(inputs: Any, start_indices: Any, updates: Any) -> Tensor:
     x, updates = convert_to_tensor(inputs), convert_to_tensor(updates)
     block = _block("slice_update", x, start_indices, updates.shape)
+    while block and isinstance(block[-1], builtins.slice):  # Whole rows move faster than elements.
+        if updates.shape[len(block) - 1] != x.shape[len(block) - 1]:
+            break
+        block.pop()
     grid = [
         (part if isinstance(part, Tensor) else rabbet.arange(length)[part]).reshape(-1, *[1] * rest)
-        for part, length, rest in zip(block, x.shape, reversed(range(x.ndim)))
+        for part, length, rest in zip(block, x.shape, reversed(range(len(block))))
     ]
     return rabbet.update(x, grid, updates) if grid else cast(updates, x.dtype)
