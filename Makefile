@@ -1,24 +1,28 @@
 PYTHON ?= python3
 CUDA ?= 13
 BIN := .venv/bin
+# Installed without its requirements, since it works without the tensorflow-text that it declares.
+KERAS_HUB := keras-hub==0.32.0
 
 .PHONY: demo test test-gpu
 
 demo: .venv/demo
 	$(BIN)/python examples/digits.py
 
-test: .venv/test
+test: .venv/test .venv-frameworks/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup
+	.venv-frameworks/bin/pytest tests/frameworks
 
 # In an environment of its own, because CuPy's builds for CUDA 12 and 13 clash.
 test-gpu:
 	@nvidia-smi -L || { echo "make test-gpu needs an NVIDIA GPU and its driver."; exit 1; }
 	$(PYTHON) -m venv .venv-cuda$(CUDA)
 	.venv-cuda$(CUDA)/bin/pip install --quiet --editable ".[test-gpu]" "cupy-cuda$(CUDA)x[ctk]"
+	.venv-cuda$(CUDA)/bin/pip install --quiet --no-deps $(KERAS_HUB)
 	RABBET_EXECUTOR=cuda .venv-cuda$(CUDA)/bin/python -m rabbet check
 	.venv-cuda$(CUDA)/bin/pytest -m cuda --gpu
 
@@ -28,4 +32,10 @@ $(BIN)/python:
 # A stamp for each extra that has been installed.
 .venv/demo .venv/test: .venv/%: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(if $(filter test,$*),$(BIN)/python -m pip install --quiet --no-deps $(KERAS_HUB))
+	touch $@
+
+.venv-frameworks/ready: setup.cfg
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --editable ".[test-frameworks]"
 	touch $@

@@ -8,13 +8,11 @@ batch. A figure is the largest difference from JAX as a share of JAX's largest v
 """
 
 import argparse
-import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
+from children import gap, in_child
 
 NAMES = "ResNet50,EfficientNetB0,ConvNeXtTiny,DenseNet121,Xception,MobileNetV3Small"
 SHAPE, CLASSES, TOLERANCE = (8, 96, 96, 3), 10, 1e-3
@@ -53,20 +51,11 @@ def observe(folder, name, label):
     model.compile(keras.optimizers.SGD(0.1), keras.losses.SparseCategoricalCrossentropy(True))
     logits, before = model.predict_on_batch(second), flat()
     model.train_on_batch(second, np.arange(len(second)) % CLASSES)
-    np.savez(folder / f"{label}.npz", logits, flat() - before)
+    return logits, flat() - before
 
 
 def observed_on(label, folder, name):
-    backend = label.replace("float64", "rabbet")
-    python = os.environ.get(f"{backend.upper()}_PYTHON", sys.executable)
-    env = dict(os.environ, KERAS_BACKEND=backend, KERAS_ALLOW_UNOFFICIAL_BACKEND="1")
-    command = [python, __file__, "--child", folder, "--only", name, "--backends", label]
-    subprocess.run(command, env=env, check=True)
-    return list(np.load(Path(folder, f"{label}.npz")).values())
-
-
-def gap(actual, expected):
-    return abs(actual - expected).max() / abs(expected).max()
+    return in_child(observe, Path(folder), name, label, backend=label.replace("float64", "rabbet"))
 
 
 def main():
@@ -77,10 +66,7 @@ def main():
     )
     parser.add_argument("--backends", default="rabbet,torch")
     parser.add_argument("--only", default=NAMES, help="model names, comma-separated")
-    parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.child:
-        return observe(args.child, args.only, args.backends)
 
     print(f"{'model':18}{'backend':12}{'logits':>10}{'step':>10}{'float64':>10}")
     apart = []

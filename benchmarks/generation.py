@@ -2,15 +2,14 @@
 
     python generation.py [rabbet jax torch tensorflow]
 
-It downloads the model from Hugging Face. Each interpreter (see compare.py) needs KerasHub.
+It downloads the model from Hugging Face. Each interpreter (see children.py) needs KerasHub.
 """
 
-import json
-import os
 import statistics
-import subprocess
 import sys
 import time
+
+from children import in_child
 
 CASES = {"1 x 64": (1, 64), "1 x 256": (1, 256), "8 x 64": (8, 64)}  # Prompts x length.
 PROMPT = [50256, 464, 2106, 286, 262, 1748, 6140, 351]
@@ -41,21 +40,11 @@ def main(backends):
     print(f"{'':12}" + "".join(f"{case:>10}" for case in CASES))
     first = None
     for backend in backends:
-        python = os.environ.get(f"{backend.upper()}_PYTHON", sys.executable)
-        env = dict(os.environ, KERAS_BACKEND=backend, KERAS_ALLOW_UNOFFICIAL_BACKEND="1")
-        done = subprocess.run(
-            [python, __file__, "--child"], env=env, capture_output=True, text=True
-        )
-        if done.returncode:
-            raise SystemExit(done.stderr)
-        rates, written = json.loads(done.stdout.splitlines()[-1])
+        rates, written = in_child(measure, backend=backend)
         first = first or written
         same = "" if written == first else f"  (other tokens than on {backends[0]})"
         print(f"{backend:12}" + "".join(f"{rate:10.1f}" for rate in rates) + same, flush=True)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["--child"]:
-        print(json.dumps(measure()))
-    else:
-        main(sys.argv[1:] or ["rabbet", "jax", "torch", "tensorflow"])
+    main(sys.argv[1:] or ["rabbet", "jax", "torch", "tensorflow"])

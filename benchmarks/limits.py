@@ -1,18 +1,17 @@
 """Rabbet's C executor against the machine's limits, and how its costs grow.
 
-    python limits.py [rates threads growth tables eager]
+    python limits.py [rates threads growth tables eager parallel]
 
 Each comparison alternates its two sides within one run, since the machine may be noisy.
 """
 
-import json
 import os
 import statistics
-import subprocess
 import sys
 import time
 
 import numpy as np
+from children import in_child
 
 rng = np.random.default_rng(0)
 
@@ -66,15 +65,6 @@ def rates():
         print(f"{name:40}{rate / 1e9:7.1f} GFLOP/s {rate / found[0]:6.0%}")
 
 
-def in_child(function, *args, **environment):
-    python = os.environ.get(f"{environment.get('KERAS_BACKEND', 'rabbet').upper()}_PYTHON")
-    command = [python or sys.executable, __file__, "--child", function.__name__, *args]
-    done = subprocess.run(
-        command, env={**os.environ, **environment}, stdout=subprocess.PIPE, check=True
-    )
-    return json.loads(done.stdout.splitlines()[-1])
-
-
 def training(name):
     import hashlib
 
@@ -97,26 +87,26 @@ def threads():
         print(f"{name:12} two threads are {one / two:.2f} times as fast, with {same} weights")
 
 
-def fitting(name, batch, steps, length):
+def fitting(name, batch, steps, length=None):
     import resource
 
     import keras
     from workloads import WORKLOADS, classifier
 
     model, batches = WORKLOADS[name]()
-    x, y = (np.resize(part, (int(batch) * int(steps), *part.shape[1:])) for part in batches[0])
+    x, y = (np.resize(part, (batch * steps, *part.shape[1:])) for part in batches[0])
     if name == "lstm":
         model = classifier(keras.Sequential([keras.Input((None,), dtype="int32"), *model.layers]))
-        x = np.resize(x, (len(x), int(length)))
-    duration = seconds(lambda: model.fit(x, y, int(batch), verbose=0), 2)
+        x = np.resize(x, (len(x), length))
+    duration = seconds(lambda: model.fit(x, y, batch, verbose=0), 2)
     return duration, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def growth():
     cases = {
-        "batch": (("convnet", "128", "2", ""), ("convnet", "1280", "2", "")),
-        "samples": (("mlp", "32", "200", ""), ("mlp", "32", "2000", "")),
-        "LSTM length": (("lstm", "32", "2", "100"), ("lstm", "32", "2", "1000")),
+        "batch": (("convnet", 128, 2), ("convnet", 1280, 2)),
+        "samples": (("mlp", 32, 200), ("mlp", 32, 2000)),
+        "LSTM length": (("lstm", 32, 2, 100), ("lstm", 32, 2, 1000)),
     }
     for name, sizes in cases.items():
         small, large = alternating(*(lambda s=s: in_child(fitting, *s) for s in sizes), rounds=3)
@@ -149,20 +139,49 @@ def calling():
 
 
 def eager():
-    backends = [
-        lambda name=name: in_child(calling, KERAS_BACKEND=name) for name in ("rabbet", "torch")
-    ]
+    backends = [lambda name=name: in_child(calling, backend=name) for name in ("rabbet", "torch")]
     own, peer = 1e3 * alternating(*backends, rounds=3)
     print(f"eager mlp: {own:.3f} ms, and {peer:.3f} on torch: {peer / own:.2f} x")
 
 
+def stepping(name, rows=None):
+    """The seconds of a step of `fit`, and the bytes that a rank sends in one."""
+    import keras
+    import workloads
+
+    from rabbet_kernels import ranks
+
+    keras.distribution.initialize()
+    keras.distribution.set_distribution(keras.distribution.DataParallel())
+    model, batches = workloads.WORKLOADS[name](*([rows] if rows else []))
+    x, y = (np.concatenate(part * 2 * ranks.group.size) for part in zip(*batches))
+    epochs, steps = [], 2 * len(batches)
+    for _ in range(5):
+        start = time.perf_counter()
+        model.fit(x, y, len(batches[0][0]), verbose=0)
+        epochs.append(time.perf_counter() - start)
+    before = ranks.group.bytes_sent
+    model.train_on_batch(*batches[0])
+    return statistics.median(epochs[1:]) / steps, ranks.group.bytes_sent - before
+
+
+def parallel():
+    def job(ranks, *args):
+        return lambda: in_child(stepping, *args, ranks=ranks, RABBET_NUM_THREADS="1")
+
+    (one, _), (two, sent) = alternating(job(1, "resnet20"), job(2, "resnet20"), rounds=3)
+    print(f"resnet20: two ranks take {2 * one / two:.2f} times the samples a second of one")
+    print(f"resnet20: a rank sends {sent:,.0f} bytes a step")
+    for name in ("mobilenet", "transformer"):
+        print(f"{name}: a rank sends {job(2, name)()[1]:,} bytes a step")
+    for rows in (200_000, 2_000_000):
+        print(f"recommender, {rows:,} users: {job(2, 'recommender', rows)()[1]:,} bytes a step")
+
+
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--child"]:
-        print(json.dumps(globals()[sys.argv[2]](*sys.argv[3:])))
-    else:
-        os.environ.update(
-            KERAS_BACKEND="rabbet", KERAS_ALLOW_UNOFFICIAL_BACKEND="1", RABBET_EXECUTOR="c"
-        )
-        parts = {part.__name__: part for part in (rates, threads, growth, tables, eager)}
-        for chosen in sys.argv[1:] or parts:
-            parts[chosen]()
+    os.environ.update(
+        KERAS_BACKEND="rabbet", KERAS_ALLOW_UNOFFICIAL_BACKEND="1", RABBET_EXECUTOR="c"
+    )
+    parts = {part.__name__: part for part in (rates, threads, growth, tables, eager, parallel)}
+    for chosen in sys.argv[1:] or parts:
+        parts[chosen]()

@@ -8,12 +8,10 @@ difference from JAX's losses. The bound is 1e-3, or the largest difference betwe
 
 import argparse
 import itertools
-import json
-import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
+
+from children import in_child
 
 STEPS, TOLERANCE = 5, 1e-3
 
@@ -40,16 +38,6 @@ def first_losses(folder, names):
     return losses
 
 
-def losses_on(backend, folder, only):
-    python = os.environ.get(f"{backend.upper()}_PYTHON", sys.executable)
-    env = dict(os.environ, KERAS_BACKEND=backend, KERAS_ALLOW_UNOFFICIAL_BACKEND="1")
-    command = [python, __file__, "--child", folder, "--only", only]
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(f"{backend} failed:\n{done.stderr}")
-    return json.loads(done.stdout.splitlines()[-1])
-
-
 def gap(losses, expected):
     return max(abs(a - b) / abs(b) for a, b in zip(losses, expected, strict=True))
 
@@ -62,15 +50,14 @@ def main():
     )
     parser.add_argument("--backends", default="rabbet,torch,tensorflow")
     parser.add_argument("--only", default="", help="workload names, comma-separated")
-    parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.child:
-        print(json.dumps(first_losses(args.child, args.only and args.only.split(","))))
-        return
 
     backends = args.backends.split(",")
     with tempfile.TemporaryDirectory() as folder:
-        expected, *results = [losses_on(name, folder, args.only) for name in ("jax", *backends)]
+        expected, *results = [
+            in_child(first_losses, Path(folder), args.only and args.only.split(","), backend=name)
+            for name in ("jax", *backends)
+        ]
     print(f"{'workload':12}" + "".join(f"{label:>12}" for label in (*backends, "bound")))
     apart = []
     for name, losses in expected.items():

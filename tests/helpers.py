@@ -87,3 +87,11 @@ def run_python(code, cwd=None, check=True, **environment):
     done = subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True, timeout=300)
     assert not (check and done.returncode), done.stderr
     return done
+
+
+# To start a script with. It then runs as if these were not installed.
+WITHOUT_FRAMEWORKS = """
+from importlib.machinery import PathFinder as _Finder
+_find, _absent = _Finder.find_spec, ("jax", "tensorflow", "torch")
+_Finder.find_spec = lambda name, *args: None if name in _absent else _find(name, *args)
+"""

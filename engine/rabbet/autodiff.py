@@ -15,7 +15,7 @@ from rabbet.primitive import Alias, Gradients, identity, same_spec
 from rabbet.tape import is_tracked, recording
 from rabbet.tensors import Spec, Tensor
 from rabbet.trace import tracing
-from rabbet.variable import Variable
+from rabbet.variable import is_variable
 
 Pullback = Callable[..., Gradients]
 
@@ -30,9 +30,10 @@ def stop_gradient(x: Any) -> Tensor:
 
 
 def differentiate(
-    function: Callable[[], tuple[Any, Any]], sources: Sequence[Tensor]
+    function: Callable[[], tuple[Any, Any]], sources: Sequence[Any]
 ) -> tuple[Tensor, Any, list[Tensor]]:
     """Run a function that returns a scalar and anything else. Return both, and the gradients."""
+    sources = [x.__rabbet_variable__() if is_variable(x) else x for x in sources]
     for source in sources:
         if source.dtype not in INEXACT:
             raise TypeError(f"grad: only floats have gradients, but an argument is {source.spec}.")
@@ -63,7 +64,7 @@ def value_and_grad(
             )
         chosen: Any = [args[i] for i in positions]
         leaves, structure = optree.tree_flatten(chosen)
-        leaves = [x if isinstance(x, Variable) else identity(tensor(x)) for x in leaves]
+        leaves = [x if is_variable(x) else identity(tensor(x)) for x in leaves]
         arguments = list(args)
         for i, argument in zip(positions, structure.unflatten(leaves)):
             arguments[i] = argument
@@ -74,7 +75,7 @@ def value_and_grad(
                 raise TypeError("grad: with has_aux, the function must return (value, aux).")
             return tuple(result) if has_aux else (result, None)
 
-        value, auxiliary, flat = differentiate(run, [tensor(x) for x in leaves])
+        value, auxiliary, flat = differentiate(run, leaves)
         grads: Any = structure.unflatten(flat)
         return (
             (value, auxiliary) if has_aux else value,

@@ -16,6 +16,10 @@ class Variable(Operators):
         self._cell = Cell(tensor(value, dtype))
         self.shape, self.dtype = self._cell.spec
 
+    def __rabbet_variable__(self) -> Tensor:
+        """The tensor that every read of the variable starts from. Keras's variables have it too."""
+        return self.value
+
     def __rabbet_tensor__(self) -> Tensor:
         return self._cell.read()
 
@@ -39,3 +43,7 @@ class Variable(Operators):
 
     def __repr__(self) -> str:
         return f"Variable({self._cell.read_stored()!r})"
+
+
+def is_variable(x: Any) -> bool:
+    return hasattr(x, "__rabbet_variable__")

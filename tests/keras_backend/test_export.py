@@ -1,5 +1,7 @@
 """Exported models in ONNX Runtime, against `predict` or the NumPy executor."""
 
+import re
+
 import keras
 import numpy as np
 import onnx
@@ -100,6 +102,8 @@ def test_every_kind_of_layer(name, opset, exported):
     proto = exported(model, opset_version=opset)
     assert proto.opset_import[0].version == (opset or 19)
     assert_agrees(proto, model, x, x[:1])
+    read = set(re.findall(r'input: "(.*)"', str(proto.graph)))
+    assert {stored.name for stored in proto.graph.initializer} <= read
 
 
 def test_free_image_sizes(exported):

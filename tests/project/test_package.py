@@ -1,4 +1,4 @@
-"""The wheel, the examples and the code in the docs."""
+"""The wheel, the notebook, the examples and the code in the docs."""
 
 import gzip
 import re
@@ -8,22 +8,24 @@ import sys
 import zipfile
 from pathlib import Path
 
+import nbclient
+import nbformat
 import numpy as np
 import pytest
 
 import keras_rabbet
 import rabbet
-from helpers import run_python
+from helpers import WITHOUT_FRAMEWORKS, run_python
 
 ROOT = Path(__file__).parents[2]
 SOURCE_ROOTS = ("engine", "kernels", "keras_backend")
 
 
 def test_the_wheel_holds_every_source_file(tmp_path):
-    for name in (*SOURCE_ROOTS, "setup.cfg", "pyproject.toml", "README.md"):
+    for name in (*SOURCE_ROOTS, "setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
         (shutil.copytree if name in SOURCE_ROOTS else shutil.copy)(ROOT / name, tmp_path / name)
-    subprocess.run([sys.executable, "-m", "build", "--wheel"], cwd=tmp_path, check=True)
-    (wheel,) = (tmp_path / "dist").iterdir()
+    subprocess.run([sys.executable, "-m", "build"], cwd=tmp_path, check=True)  # Through an sdist.
+    (wheel,) = tmp_path.glob("dist/*.whl")
     sources = {
         path.relative_to(ROOT / root).as_posix()
         for root in SOURCE_ROOTS
@@ -70,10 +72,28 @@ SNIPPETS = {p.name: re.findall(r"```python\n(.*?)```", p.read_text("utf-8"), re.
 
 @pytest.mark.parametrize("page", [page for page, snippets in SNIPPETS.items() if snippets])
 def test_the_code_in_the_docs_runs(page, tmp_path):
-    done = run_python("\n".join(SNIPPETS[page]), cwd=tmp_path, KERAS_BACKEND=None)
+    done = run_python(
+        "\n".join([WITHOUT_FRAMEWORKS, *SNIPPETS[page]]), tmp_path, KERAS_BACKEND=None
+    )
     assert "Warning" not in done.stderr
 
 
 def test_the_docs_list_the_public_surface():
     listed = set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text("utf-8")))
     assert {*rabbet.__all__, *rabbet.nn.__all__, *keras_rabbet.__all__} - listed == set()
+
+
+def test_the_notebook_runs_with_every_cell_twice(tmp_path, monkeypatch):
+    monkeypatch.delenv("KERAS_BACKEND")
+    notebook = nbformat.read(ROOT / "examples/quickstart.ipynb", 4)
+    code = [cell.source for cell in notebook.cells if cell.cell_type == "code" for _ in range(2)]
+    notebook.cells = list(map(nbformat.v4.new_code_cell, [WITHOUT_FRAMEWORKS, *code]))
+    nbclient.execute(notebook, cwd=tmp_path, timeout=240)
+    outputs = [output for cell in notebook.cells for output in cell.outputs]
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert printed.count("rabbet on cpu:0") == printed.count("id 100 is out of range") == 2
+    first, second = map(float, re.findall(r"validation accuracy: (\S+)", printed))
+    assert first == second > 0.85
+    shown = [output.get("data", {}) for output in outputs]
+    assert sum("<table>" in data.get("text/html", "") for data in shown) == 4
+    assert sum("image/png" in data for data in shown) == 2

@@ -55,7 +55,8 @@ def to_onnx(
     _refuse_assignments(w, graph, written)
     outputs = []
     for name, value, term in zip(names[len(inputs) :], graph.outputs[written:], results[written:]):
-        w.nodes.append(helper.make_node("Identity", [w.cast(term, value.dtype).name], [name]))
+        w.op("Identity", w.cast(term, value.dtype))
+        w.nodes[-1].output[0] = name
         outputs.append(Term(name, value.dtype, value.shape))
 
     labels: dict[Any, str] = {}
@@ -64,8 +65,9 @@ def to_onnx(
             if isinstance(size, Varying):
                 labels.setdefault(size, f"{term.name}_{axis}" if axis else "batch")
     ends = [[describe(term, labels) for term in terms] for terms in (given, outputs)]
+    constants = [x for x in w.model.initializers if x.name in w.model.used_names]
     return helper.make_model_gen_version(
-        helper.make_graph(w.nodes, "model", ends[0], ends[1], w.model.initializers),
+        helper.make_graph(w.nodes, "model", ends[0], ends[1], constants),
         opset_imports=[helper.make_opsetid("", opset)],
         producer_name="rabbet",
     )

@@ -49,6 +49,7 @@ class _Model:
     def __init__(self, opset: int, reserved: Collection[str]) -> None:
         self.opset, self.nbytes = opset, 0
         self.initializers: list[onnx.TensorProto] = []
+        self.used_names: set[str] = set()
         self.small_constants: dict[Any, Term] = {}
         self.names = (name for i in itertools.count() if (name := f"v{i}") not in reserved)
 
@@ -72,6 +73,7 @@ class Writer:
         if not onnx.defs.has(kind, self.model.opset):
             raise self.refusal(f"{kind} needs a later `opset_version` than {self.model.opset}")
         names = [self._operand(x, inputs).name for x in inputs]
+        self.model.used_names.update(names)
         outputs = [Term(next(self.model.names), dtype) for dtype in dtypes]
         label = "/".join(filter(None, (context.layer, self.op_name, next(self.model.names))))
         self.nodes.append(helper.make_node(kind, names, [y.name for y in outputs], label, **fields))

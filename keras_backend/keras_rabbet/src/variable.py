@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from keras.src.backend.common import KerasVariable
-from keras.src.backend.common.stateless_scope import StatelessScope
+from keras.src.backend.common.stateless_scope import StatelessScope, get_stateless_scope
 
 from keras_rabbet.src import edits
 from keras_rabbet.src.conversion import convert_to_tensor
@@ -48,6 +48,9 @@ class Variable(KerasVariable):
 
     def __rabbet_tensor__(self) -> Tensor:
         return self.value
+
+    def __rabbet_variable__(self) -> Tensor:
+        return uncast_value(self, get_stateless_scope())
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("_trainable", "_regularizer", "_constraint"):

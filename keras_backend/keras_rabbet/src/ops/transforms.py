@@ -5,12 +5,11 @@ from typing import Any
 
 from keras.src import tree
 from keras.src.backend.common.backend_utils import standardize_argnums
-from keras.src.backend.common.stateless_scope import get_stateless_scope
 
 import rabbet
 from keras_rabbet.src.conversion import convert_to_tensor, plain
 from keras_rabbet.src.stateless import lifted_scope
-from keras_rabbet.src.variable import Variable, uncast_value
+from keras_rabbet.src.variable import Variable
 from rabbet import Tensor, recompute
 from rabbet.autodiff import differentiate
 from rabbet.context import context
@@ -34,9 +33,7 @@ def gradients_of(
         value, extra = function()
         return rabbet.sum(value), extra
 
-    scope = get_stateless_scope()
-    tensors = [uncast_value(x, scope) if isinstance(x, Variable) else x for x in sources]
-    return differentiate(summed, tensors)[1:]
+    return differentiate(summed, sources)[1:]
 
 
 def grad(f: Function, argnums: Any = 0) -> Function:
