@@ -111,6 +111,7 @@ def test_free_image_sizes(exported):
     stack += [layers.Conv2DTranspose(4, 3, 2, "same"), layers.AveragePooling2D(2, 2, "same")]
     stack += [layers.UpSampling2D(2), layers.ZeroPadding2D(2), layers.Cropping2D(1)]
     stack += [layers.GroupNormalization(2), layers.MaxPooling2D(), layers.Conv2D(2, 2, 3)]
+    stack += [layers.Lambda(lambda x: ops.pad(x, [(0, 0), (1, 2), (2, 0), (0, 0)], "reflect"))]
     model = of((None, None, 3), *stack, layers.UpSampling2D(2, interpolation="bilinear"))
     assert_agrees(exported(model), model, *(floats(2, n, 45 - n, 3) for n in (13, 14, 15, 16)))
 

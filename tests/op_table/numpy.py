@@ -108,7 +108,11 @@ ROWS = {
     **each("repeat", lambda op, x: (op(x, [2, 0, 1], 0), op(x, 2)), A),
     **each(
         "pad",
-        lambda op, x: [op(x, ((1, 2), (0, 3)), m) for m in ("constant", "reflect", "symmetric")],
+        lambda op, x: [
+            op(y, ((1, 2), (0, 9)), m)
+            for m in ("constant", "reflect", "symmetric", "edge", "wrap")
+            for y in (x, x[:1])
+        ],
         A,
     ),
     "pad with a value": twin(np.pad, lambda op, x: op(x, ((1, 1), (2, 0)), constant_values=7), A),

@@ -52,8 +52,15 @@ class _FullTrace(Trace):
 
 
 def _collapses(traced: Traced) -> int:
-    windows = (node.params.get("window", ()) for node in traced.graph.nodes)
-    return sum(span.output <= _FEW_CELLS for window in windows for span in window)
+    windows = ((node.layer, node.params.get("window", ())) for node in traced.graph.nodes)
+    return len(
+        {
+            (layer, axis)
+            for layer, window in windows
+            for axis, span in enumerate(window)
+            if span.output <= _FEW_CELLS
+        }
+    )
 
 
 def _typical(found: Sequence[tuple[list[int], Traced]]) -> list[Traced]:

@@ -9,8 +9,11 @@ import rabbet
 from keras_rabbet.src.conversion import canonical, convert_to_tensor, or_floatx, promote
 from rabbet import Tensor
 from rabbet.errors import shape_error
+from rabbet.nn.resampling import EDGES
 from rabbet.ops.arguments import as_ints, check_axis
 from rabbet.ops.bits import reinterpret
+
+_EDGE_OF_MODE = {"reflect": "mirror", "symmetric": "reflect", "edge": "nearest", "wrap": "wrap"}
 
 
 def ndim(x: Any) -> int:
@@ -152,14 +155,14 @@ def pad(x: Any, pad_width: Any, mode: Any = "constant", constant_values: Any = N
                 "Argument `constant_values` can only be provided when `mode == 'constant'`. "
                 f"Received: mode={mode}"
             )
-        if mode not in ("reflect", "symmetric", "edge", "wrap"):
+        if mode not in _EDGE_OF_MODE:
             raise ValueError(f"pad: mode {mode!r} is not supported.")
-        for axis, width in enumerate(widths):
-            x = (
-                rabbet.take(x, np.pad(np.arange(x.shape[axis]), width, mode), axis)
-                if any(width)
-                else x
-            )
+        for axis, (low, high) in enumerate(widths):
+            if min(low, high) < 0:
+                raise shape_error("pad", f"the widths must be from 0 up, not {widths}.")
+            if low or high:
+                size, fold = x.shape[axis], EDGES[_EDGE_OF_MODE[mode]]
+                x = rabbet.take(x, fold(rabbet.arange(-low, size + high), size), axis)
         return x
     padded = rabbet.pad(x, widths)
     if constant_values is None or (
