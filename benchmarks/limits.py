@@ -81,7 +81,7 @@ def training(name):
 
 def threads():
     for name in ("resnet20", "transformer"):
-        runs = [in_child(training, name, RABBET_NUM_THREADS=n) for _ in range(3) for n in "12"]
+        runs = [in_child(training, name, RABBET_NUM_THREADS=n) for _ in range(5) for n in "12"]
         one, two = (statistics.median(s for s, _ in runs[i::2]) for i in range(2))
         same = "identical" if len({digest for _, digest in runs}) == 1 else "DIFFERENT"
         print(f"{name:12} two threads are {one / two:.2f} times as fast, with {same} weights")
@@ -140,7 +140,7 @@ def calling():
 
 def eager():
     backends = [lambda name=name: in_child(calling, backend=name) for name in ("rabbet", "torch")]
-    own, peer = 1e3 * alternating(*backends, rounds=3)
+    own, peer = 1e3 * alternating(*backends)
     print(f"eager mlp: {own:.3f} ms, and {peer:.3f} on torch: {peer / own:.2f} x")
 
 
@@ -169,7 +169,7 @@ def parallel():
     def job(ranks, *args):
         return lambda: in_child(stepping, *args, ranks=ranks, RABBET_NUM_THREADS="1")
 
-    (one, _), (two, sent) = alternating(job(1, "resnet20"), job(2, "resnet20"), rounds=3)
+    (one, _), (two, sent) = alternating(job(1, "resnet20"), job(2, "resnet20"))
     print(f"resnet20: two ranks take {2 * one / two:.2f} times the samples a second of one")
     print(f"resnet20: a rank sends {sent:,.0f} bytes a step")
     for name in ("mobilenet", "transformer"):

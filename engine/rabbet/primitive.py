@@ -73,7 +73,7 @@ class Primitive:
         arrays = reference.run(self.name, [x.array for x in inputs], params, dtypes)
         for array, spec in zip(arrays, specs):
             assert array.shape == spec.shape, f"{self} declared {spec}, but computed {array.shape}"
-        return [Tensor.holding(array) for array in arrays]
+        return list(map(Tensor.holding, arrays))
 
     def fold(self, inputs: Sequence[Tensor], params: Params, specs: list[Spec]) -> list[Tensor]:
         """The outputs of constant inputs, if better computed than traced, else an empty list."""

@@ -1,5 +1,6 @@
 """Making tensors from Python and NumPy data, and converting between dtypes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -91,7 +92,7 @@ def tensor(value: Any, dtype: Any = None) -> Tensor:
     name = None if dtype is None else dtypes.name_of(dtype)
     if hasattr(value, "__rabbet_tensor__"):
         x: Tensor = value.__rabbet_tensor__()
-    elif type(value) is float and name == "float32" and abs(value) < 1e38:  # The commonest case.
+    elif type(value) is float and name == "float32" and not 1e38 < abs(value) < np.inf:
         return Tensor.holding(np.array(value, np.float32))
     elif is_on_a_gpu(value):
         x = from_dlpack(value)
@@ -113,8 +114,15 @@ def _scalar(value: float, dtype: str) -> Tensor:
     return Tensor.holding(np.array(value, NUMPY[dtype]))
 
 
+def are_float32(operands: Sequence[Any]) -> bool:
+    """The commonest case, in which there is nothing to promote."""
+    return all(type(x) is Tensor and x.dtype == "float32" for x in operands)
+
+
 def promote(*operands: Any, inexact: bool = False) -> list[Tensor]:
     """The operands as tensors of their common dtype."""
+    if are_float32(operands):
+        return list(operands)
     common, scalar_types, values = None, [], []
     for x in operands:
         if type(x) in OF_PYTHON_TYPE:

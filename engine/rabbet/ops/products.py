@@ -46,6 +46,8 @@ def matmul(a: Any, b: Any) -> Tensor:
     _check_inner_sizes(a, b)
     if a.dtype == "bool":
         return matmul(cast(a, "int32"), cast(b, "int32")) > 0
+    if a.ndim == b.ndim == 2:
+        return matmul_primitive(a, b)
     if b.ndim <= 2:
         # One tall product, so that the gradient of `b` is one product too.
         rows = reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))

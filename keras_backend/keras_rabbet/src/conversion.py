@@ -11,6 +11,7 @@ from keras.src.backend.common import dtypes
 import rabbet
 from keras_rabbet.src.layer import is_reading_ids
 from rabbet import Tensor
+from rabbet.ops.creation import are_float32
 from rabbet_kernels.dtypes import INTEGERS
 
 _WEAK = (bool, int, float)
@@ -66,7 +67,9 @@ def _result_type(floatx: str, x64_mode: str, inexact: bool, *types: Any) -> str:
 
 def promote(*operands: Any, inexact: bool = False) -> list[Tensor]:
     """The operands as tensors of the dtype that Keras declares for their result."""
-    values = [x if type(x) in _WEAK else convert_to_tensor(x) for x in operands]
+    values: list[Any] = [x if type(x) in _WEAK else convert_to_tensor(x) for x in operands]
+    if are_float32(values):
+        return values
     types: list[Any] = [x.dtype if type(x) is Tensor else type(x) for x in values]
     dtype = _result_type(config.floatx(), config.x64_mode(), inexact, *types)
     return [rabbet.tensor(x, dtype) for x in values]

@@ -3,13 +3,35 @@
 import sys
 from typing import Any
 
+import keras
+
 import rabbet
+from keras_rabbet.src.step import Step
+
+
+class GenerateStep(Step):
+    """KerasHub's `generate_function`."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model, "generate_step", merge=list)
+        self._settings: list[Any] = []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A sampler is no layer, so nothing else notices a new one, or a new temperature.
+        sampler = getattr(self._model, "sampler", None)
+        settings = [(name, repr(value)) for name, value in getattr(sampler, "__dict__", {}).items()]
+        if [sampler, settings] != self._settings:
+            self._settings = [sampler, settings]
+            self._reset()
+        return self._execute((args, kwargs))
+
+    def _apply(self, batch: Any) -> Any:
+        args, kwargs = batch
+        return self._model.generate_step(*args, **kwargs)
 
 
 def _make_generate_function(model: Any) -> Any:
     """KerasHub's own would run `generate_step`, and so the whole decoding loop, eagerly."""
-    from keras_rabbet.src.step import GenerateStep  # It needs more of Keras than has loaded above.
-
     if model.generate_function is None:
         model.generate_function = GenerateStep(model)
     return model.generate_function
@@ -17,7 +39,6 @@ def _make_generate_function(model: Any) -> Any:
 
 def _interpolate(x: Any, size: Any, data_format: str | None = None) -> rabbet.Tensor:
     """Bilinear resizing that keeps the corners where they are, which DepthAnything needs."""
-    keras: Any = sys.modules["keras"]
     is_last = (data_format or keras.config.image_data_format()) == "channels_last"
     x = rabbet.tensor(x)
     for axis, new in enumerate(size, 1 if is_last else 2):
@@ -29,9 +50,7 @@ def _interpolate(x: Any, size: Any, data_format: str | None = None) -> rabbet.Te
 
 
 def amend(layer_class: Any) -> None:
-    """Called as each layer class is defined."""
-    if not layer_class.__module__.startswith("keras_hub."):
-        return
+    """Called as each of KerasHub's layer classes is defined."""
     if "make_generate_function" in vars(layer_class):
         layer_class.make_generate_function = _make_generate_function
     module: Any = sys.modules[layer_class.__module__]

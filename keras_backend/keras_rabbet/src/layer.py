@@ -1,13 +1,14 @@
 """The first base class of every Keras layer."""
 
 import contextlib
+import importlib
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras.src
 
-from keras_rabbet.src import edits, hub, patches
+from keras_rabbet.src import edits, patches
 from rabbet.context import context
 
 # What Keras and the trainer set as they go, none of which changes what a layer computes.
@@ -15,8 +16,7 @@ _BOOKKEEPING = frozenset(
     {"_called", "_lock", "_initial_epoch", "_compiled_trainable_state", "_losses_override"}
     | {"_parent_path", "_jit_compile", "history", "stop_training", "stop_evaluating"}
     | {"stop_predicting", "train_function", "test_function", "predict_function"}
-    | {"generate_function"}
-    | {"_dropout_mask", "_recurrent_dropout_mask"}
+    | {"generate_function", "_dropout_mask", "_recurrent_dropout_mask"}
 )
 
 
@@ -52,7 +52,8 @@ class BackendLayer:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         patches.amend(cls)
-        hub.amend(cls)
+        if cls.__module__.startswith("keras_hub."):  # Only by then has all of Keras loaded.
+            importlib.import_module("keras_rabbet.src.hub").amend(cls)
 
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         outer = running.layer, context.layer

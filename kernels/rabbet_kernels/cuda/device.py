@@ -29,10 +29,8 @@ def _switch(name: str, default: bool) -> bool:
 
 class CudaDevice(Device):
     def __init__(self, ordinal: int) -> None:
-        self._use_graphs, use_tf32 = (
-            _switch("RABBET_CUDA_GRAPHS", True),
-            _switch("RABBET_TF32", False),
-        )
+        self._use_graphs = _switch("RABBET_CUDA_GRAPHS", True)
+        use_tf32 = _switch("RABBET_TF32", False)
         try:
             self._gpu = Gpu(ordinal, use_tf32)
             self._arena = Arena(self._gpu.driver.allocate)
