@@ -122,9 +122,11 @@ def test_preprocessing_runs_on_a_device_named_without_an_index():
 def test_model_parallelism_is_refused_clearly():
     assert keras.distribution.list_devices("cpu") == ["cpu:0"]
     layouts = keras.distribution.LayoutMap(keras.distribution.DeviceMesh((1, 1), ["a", "b"]))
-    with pytest.raises(ValueError, match=r"Use .*DataParallel"):
-        keras.distribution.set_distribution(keras.distribution.ModelParallel(layout_map=layouts))
-    assert keras.distribution.distribution() is None
+    built = small_model()
+    with keras.distribution.ModelParallel(layout_map=layouts).scope():
+        for job in (small_model, lambda: built.predict(X)):
+            with pytest.raises(ValueError, match=r"Use .*DataParallel"):
+                job()
 
 
 def test_no_other_framework_is_needed_and_text_layers_name_the_one_they_need():

@@ -241,6 +241,8 @@ def test_other_formats_and_a_missing_package_say_what_to_do(tmp_path):
     for options in ({}, {"format": "litert"}):
         with pytest.raises(NotImplementedError, match=r"only format='onnx'.*model\.save"):
             of((2,), layers.Dense(1)).export(tmp_path / "model", **options)
+    with pytest.raises(ValueError, match="Unrecognized format='onxx'"):
+        of((2,), layers.Dense(1)).export(tmp_path / "model", "onxx")
     script = """
         import sys, keras
         sys.modules["onnx"] = None

@@ -1,7 +1,8 @@
 """Devices and processes, as `keras.device` and `keras.distribution` see them."""
 
-import importlib
 from typing import Any
+
+from keras.src.backend.common import global_state
 
 from rabbet import devices, distributed
 from rabbet_kernels import ranks
@@ -38,10 +39,13 @@ def get_device_count(device_type: str | None = None) -> int:
     return len(list_devices(device_type))
 
 
-def activate_dtensor_promotion() -> None:
-    """Keras calls this once it has set any distribution but `DataParallel`."""
-    importlib.import_module("keras.src.distribution.distribution_lib").set_distribution(None)
-    raise ValueError(_ONLY_DATA_PARALLEL)
+def chosen_distribution() -> Any:
+    """The one that is set, unless it shards a model. Data adapters can follow any, so a refusal
+    waits until a weight is made or a step is run."""
+    chosen = global_state.get_global_attribute("distribution")
+    if hasattr(chosen, "_layout_map"):
+        raise ValueError(_ONLY_DATA_PARALLEL)
+    return chosen
 
 
 def distribute_tensor(tensor: Any, layout: Any) -> Any:

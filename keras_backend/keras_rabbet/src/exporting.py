@@ -12,6 +12,8 @@ from keras_rabbet.src.conversion import convert_to_tensor, plain
 from keras_rabbet.src.files import replacing
 from rabbet.export.sampling import Input
 
+_KERAS_FORMATS = ("tf_saved_model", "xla_saved_model", "openvino", "litert", "torch")
+
 
 def _name(given: str | None, path: tuple[Any, ...], kind: str, position: int) -> str:
     keys = [key for key in path if isinstance(key, str)]
@@ -32,6 +34,8 @@ def export(
     *,
     opset_version: int | None = None,
 ) -> None:
+    if format not in ("onnx", *_KERAS_FORMATS):
+        raise ValueError(f"Unrecognized format={format!r}. Rabbet exports format='onnx'.")
     if format != "onnx":
         raise NotImplementedError(
             f"Rabbet exports only format='onnx', not {format!r}. For Keras's other formats, call "

@@ -9,6 +9,7 @@ from keras.src.backend.common.stateless_scope import StatelessScope, get_statele
 
 from keras_rabbet.src import edits
 from keras_rabbet.src.conversion import convert_to_tensor
+from keras_rabbet.src.distribution_lib import chosen_distribution
 from rabbet import Tensor
 from rabbet.context import context
 from rabbet.state import Cell
@@ -30,6 +31,7 @@ class Variable(KerasVariable):
             self._direct_assign(convert_to_tensor(value, self._dtype))
 
     def _initialize(self, value: Tensor) -> None:
+        chosen_distribution()  # Refuses `ModelParallel` before a model too large is half built.
         edits.note_new_variable()
         self._cell = Cell(convert_to_tensor(value, self._dtype))
 

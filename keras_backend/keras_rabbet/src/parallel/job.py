@@ -5,9 +5,9 @@ import weakref
 from typing import Any
 
 from keras.src import callbacks
-from keras.src.distribution.distribution_lib import distribution
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 
+from keras_rabbet.src.distribution_lib import chosen_distribution
 from keras_rabbet.src.variable import Variable
 from rabbet import distributed
 from rabbet_kernels import ranks
@@ -22,7 +22,7 @@ _aligned: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary(
 
 def current() -> ranks.Group | None:
     """The ranks that train together, if there are several and a distribution is set."""
-    if (chosen := distribution()) is None:
+    if (chosen := chosen_distribution()) is None:
         return None
     wanted, size = chosen.num_model_replicas, distributed.size()
     if size == 1 and max(wanted, ranks.launched_ranks()) > 1:
@@ -40,7 +40,7 @@ def current() -> ranks.Group | None:
 
 
 def is_sharding() -> bool:
-    return current() is not None and bool(distribution().auto_shard_dataset)
+    return current() is not None and bool(chosen_distribution().auto_shard_dataset)
 
 
 def on_any_rank(purpose: str, flag: bool) -> bool:
