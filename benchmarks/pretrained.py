@@ -3,7 +3,7 @@
     python pretrained.py
 
 It downloads the models from Hugging Face. Both interpreters (see children.py) need KerasHub,
-scikit-learn and Pillow. The texts to classify are docstrings of Python's standard library, each
+scikit-learn and Matplotlib. The texts to classify are docstrings of Python's standard library, each
 labelled with its package.
 """
 
@@ -15,12 +15,13 @@ import numpy as np
 from children import gap, in_child
 
 BERT, TOLERANCE = "hf://distilbert/distilbert-base-uncased", 1e-3
-PACKAGES = ("asyncio", "email", "logging", "unittest")
+PACKAGES = ("asyncio", "email", "logging", "tkinter")
 TRAINING_ROWS, HELD_OUT_ROWS = 110, 40  # Of each package.
 
 
 def outputs():
     import keras_hub
+    from matplotlib import cbook, image
     from sklearn.datasets import load_sample_images
 
     ids = np.random.default_rng(0).integers(1000, 30_000, (2, 24), "int32")
@@ -31,15 +32,17 @@ def outputs():
         "distilgpt2": (gpt.predict_on_batch(tokens), ""),
         "distilbert": (models.Backbone.from_preset(BERT).predict_on_batch(tokens), ""),
     }
+    officer = image.imread(cbook.get_sample_data("grace_hopper.jpg"))
+    photos = [officer, *load_sample_images().images]  # Those are a pagoda and a dahlia.
     for preset in ("timm/resnet18.a1_in1k", "google/vit-base-patch16-224"):
         model = models.ImageClassifier.from_preset(f"hf://{preset}")
         if "vit" in preset:
             model.preprocessor.image_converter = keras_hub.layers.ViTImageConverter(
                 image_size=(224, 224), scale=1 / 127.5, offset=-1
             )
-        logits = model.predict(np.stack(load_sample_images().images), verbose=0)
-        names = keras_hub.utils.decode_imagenet_predictions(logits, top=1)
-        found[preset] = logits, ", ".join(best[0][0] for best in names)
+        logits = np.concatenate([model.predict(photo[None], verbose=0) for photo in photos])
+        guesses = keras_hub.utils.decode_imagenet_predictions(logits, top=3)
+        found[preset] = logits, "; ".join(" ".join(dict(best)) for best in guesses)
     return found
 
 

@@ -18,7 +18,11 @@ done
 
 echo "== gcc, NEON"
 arm="$PWD/.venv-aarch64"
-[ -d "$arm" ] || micromamba create --quiet --yes --prefix "$arm" --platform linux-aarch64 \
-    --channel conda-forge python=3.12 numpy ml_dtypes optree pytest hypothesis
-CC="aarch64-linux-gnu-gcc -march=armv8-a" PYTHONPATH=engine:kernels:keras_backend \
+if [ ! -d "$arm" ]; then
+    micromamba create --yes --prefix "$arm" --platform linux-aarch64 --channel conda-forge python=3.13
+    python -m pip install --quiet --target "$arm/packages" --only-binary :all: --python-version 3.13 \
+        --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
+        hypothesis ml_dtypes numpy optree pytest
+fi
+CC="aarch64-linux-gnu-gcc -march=armv8-a" PYTHONPATH="engine:kernels:keras_backend:$arm/packages" \
     qemu-aarch64 -L /usr/aarch64-linux-gnu "$arm/bin/python" -m pytest $tests "$in_process"

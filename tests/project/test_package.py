@@ -67,7 +67,10 @@ def test_the_fashion_mnist_example(tmp_path):
 
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SNIPPETS = {p.name: re.findall(r"```python\n(.*?)```", p.read_text("utf-8"), re.S) for p in PAGES}
+SNIPPETS = {
+    str(page.relative_to(ROOT)): re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)
+    for page in PAGES
+}
 
 
 @pytest.mark.parametrize("page", [page for page, snippets in SNIPPETS.items() if snippets])
@@ -80,7 +83,18 @@ def test_the_code_in_the_docs_runs(page, tmp_path):
 
 def test_the_docs_list_the_public_surface():
     listed = set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text("utf-8")))
-    assert {*rabbet.__all__, *rabbet.nn.__all__, *keras_rabbet.__all__} - listed == set()
+    modules = rabbet, rabbet.nn, rabbet.distributed, keras_rabbet
+    assert {name for module in modules for name in module.__all__} - listed == set()
+
+
+def test_the_index_has_every_page_and_no_link_is_broken():
+    links = {
+        page: {page.parent / link for link in re.findall(r"]\(([\w./-]+)", page.read_text("utf-8"))}
+        for page in PAGES
+    }
+    assert [link for found in links.values() for link in found if not link.exists()] == []
+    index = ROOT / "docs/README.md"
+    assert set(PAGES[1:]) - links[index] == {index}
 
 
 def test_the_notebook_runs_with_every_cell_twice(tmp_path, monkeypatch):
