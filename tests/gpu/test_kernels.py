@@ -10,7 +10,7 @@ from helpers import assert_close, normal
 from rabbet import devices, nn, random, selfcheck
 from rabbet.compiler.pipeline import compile_graph
 from rabbet.primitive import PRIMITIVES
-from rabbet_kernels.cuda import launch, windows
+from rabbet_kernels.cuda import launch, nccl, windows
 from rabbet_kernels.dtypes import HALVES, NUMPY
 from rabbet_kernels.plan import Call, walk
 from rabbet_kernels.reference import linalg
@@ -33,7 +33,8 @@ def test_only_linear_algebra_and_complex_arithmetic_run_on_the_host():
         calls = [step for step in walk(plan.steps) if isinstance(step, Call)]
         is_real = [not any("complex" in v.dtype for v in (*c.reads, *c.writes)) for c in calls]
         on_host |= {c.op for c, real in zip(calls, is_real) if real or c.op == "eig"}
-    assert on_host == set(linalg.KERNELS) <= set(PRIMITIVES)
+    # Collectives move to NCCL when the GPU joins a job, which tests/parallel checks.
+    assert on_host == {*linalg.KERNELS, *nccl.OPS} <= set(PRIMITIVES)
 
 
 @pytest.mark.parametrize("seed", range(100, 108))

@@ -25,6 +25,7 @@ def folder(tmp_path_factory):
         np.savez(folder / f"{name}.npz", x, y)
     command = [sys.executable, keras_models.__file__, folder]
     on_jax = {"KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu"}  # On a GPU it would round to TF32.
+    on_jax["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # Compiling is most of its time.
     subprocess.run(command, env={**os.environ, **on_jax}, check=True)
     return folder
 

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import sys
 import zipfile
 
 import keras
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from keras import layers
+from keras.src.utils import module_utils
 from sklearn.base import clone
 
 import rabbet
@@ -146,7 +148,9 @@ def test_no_other_framework_is_needed_and_text_layers_name_the_one_they_need():
     assert "requires TensorFlow" in done.stdout
 
 
-def test_tensorboard_names_the_package_it_needs(tmp_path):
+def test_tensorboard_names_the_package_it_needs(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboardX", None)
+    monkeypatch.setattr(module_utils.tensorboardx, "module", None)  # Keras may have loaded it.
     with pytest.raises(ImportError, match="tensorboardX"):
         weights_after(X, Y, callbacks=[keras.callbacks.TensorBoard(tmp_path)])
 
