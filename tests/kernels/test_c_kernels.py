@@ -12,6 +12,7 @@ from helpers import assert_close, exact, normal, run_python
 from rabbet import devices, nn, random
 from rabbet.compiler.pipeline import compile_graph
 from rabbet_kernels.dtypes import HALVES, NUMPY
+from rabbet_kernels.plan import Repeat
 
 
 def on_c(function, *args):
@@ -45,6 +46,31 @@ def test_thin_products_in_batches(dtype):
 
     results = on_c(products, a, b, b.transpose(0, 2, 1).copy())
     assert_close(results, [a @ b, a @ b, a[:1] @ b, a @ b[:1]], 0)
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"),
+    [(1, 3, 1), (2, 9, 5), (25, 75, 300), (3, 801, 203), (40, 64, 128)],
+)
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
+def test_a_loops_weight_is_packed_before_it_at_any_width(rows, depth, columns, dtype):
+    shapes = (3, rows, depth), (depth, columns)
+    xs, w = ((9 * normal(*shape)).astype("int8").astype(dtype) for shape in shapes)
+
+    def products(xs, w, w_t):
+        # The carry keeps the products inside the loop.
+        def turn(carry, x):
+            return carry + 1, ((x + carry) @ w, (x + carry) @ w_t.T)
+
+        return rabbet.scan(turn, xs[0, 0, 0] * 0, xs)[1]
+
+    arguments = [*map(exact, (xs, w, w.T.copy()))]
+    expected = (xs + np.arange(3)[:, None, None]) @ w
+    assert_close(on_c(products, *arguments), (expected, expected), 0)
+    plan = compile_graph(rabbet.jit(products).graph(*arguments), 0, 0, devices.cpu())
+    (loop,) = (step for step in plan.steps if isinstance(step, Repeat))
+    read = [step.reads[1] for step in loop.body if step.kernel.name == "contract"]
+    assert [len(panels.shape) for panels in read] == [3, 3]
 
 
 @pytest.mark.parametrize("groups", [1, 20])

@@ -60,11 +60,22 @@ def _blocks(
     return _even_blocks(rows, down, _TILE_ROWS), _even_blocks(columns, across, tile_columns)
 
 
+def _is_packed_once(b: View) -> bool:
+    """Whether `b` is a matrix that every turn of a loop multiplies by."""
+    return b.buffer.is_invariant and len(b.shape) == 2
+
+
 def _packed(b: View, width: int, steps: list[Step]) -> View:
-    """A matrix as panels of that many columns, each contiguous."""
+    """A matrix as panels of that many columns, each contiguous. Zeros fill up the last."""
     (depth, columns), (down, across) = b.shape, b.strides
-    panels = b.restride((columns // width, depth, width), (width * across, down, across))
-    steps.append(Loop.copy(panels, packed := View.fresh(panels.shape, b.dtype)))
+    whole, rest = divmod(columns, width)
+    panels = b.restride((ceil_div(columns, width), depth, width), (width * across, down, across))
+    packed = View.fresh(panels.shape, b.dtype)
+    steps.append(Loop.copy(panels.narrow(0, 0, whole), packed.narrow(0, 0, whole)))
+    if rest:
+        source, last = (view.narrow(0, whole, 1) for view in (panels, packed))
+        steps.append(Loop.copy(source.narrow(2, 0, rest), last.narrow(2, 0, rest)))
+        steps.append(Loop.fill(last.narrow(2, rest, width - rest), 0))
     packed.buffer.is_hoisted = True
     return packed
 
@@ -91,7 +102,8 @@ def _thin_product(a: View, b: View, c: View) -> list[Step]:
         *(*parts, *column_blocks, *_index(tuple(batch), a.strides, b.strides, c_strides)),
     ]
     tasks = math.prod(batch) * parts[1] * column_blocks[1]
-    launch = Launch((a, b), (target,), library_kernel("thin.c", name, c.dtype), args, tasks)
+    kernel = library_kernel("thin.c", name, c.dtype, MAX_ROWS=_THIN_ROWS)
+    launch = Launch((a, b), (target,), kernel, args, tasks)
     return [launch] if target is c else [launch, combine_partials(target, c)]
 
 
@@ -106,7 +118,7 @@ class Contractor:
         batch_rank = len(c.shape) - 2
         flipped = (view.transpose((*range(batch_rank), -1, -2)) for view in (b, a, c))
         return (
-            _thin_product(a, b, c)
+            (not _is_packed_once(b) and _thin_product(a, b, c))
             or (c.shape[-1] == 1 and _thin_product(*flipped))
             or self.contract(a, b, c, batch_rank, depth_rank=1)
         )
@@ -134,14 +146,13 @@ class Contractor:
         row_blocks, column_blocks = _blocks(math.prod(rows), columns, width, most_columns, tasks)
 
         read, b_layout = b, (0, 0)
-        is_in_whole_panels = columns % width == 0 and depth_rank == 1
-        if is_in_whole_panels and b.buffer.is_invariant and not batch:
+        if _is_packed_once(b):
             read, b_layout = _packed(b, width, steps), (depth * width, width)
             down = max(row_blocks[1], min(self.threads, tasks))
             if math.prod(rows) >= down * _FEW_ROWS and b.size <= 2 * _SQUARE_BLOCK**2:
                 # Each thread keeps to its own rows, as it does in the loops before and after.
                 row_blocks, column_blocks = _even_blocks(math.prod(rows), down), (columns, 1)
-        elif is_in_whole_panels and math.prod(rows) <= _FEW_ROWS:
+        elif depth_rank == 1 and columns % width == 0 and math.prod(rows) <= _FEW_ROWS:
             b_layout = (width, b.strides[-2]) if b.strides[-1] == 1 and b.strides[-2] else b_layout
 
         args = [
