@@ -73,6 +73,46 @@ def test_a_loops_weight_is_packed_before_it_at_any_width(rows, depth, columns, d
     assert [len(panels.shape) for panels in read] == [3, 3]
 
 
+def kernels_of(function, *args):
+    plan = compile_graph(rabbet.jit(function).graph(*args), 0, 0, devices.cpu())
+    return [step.kernel.name for step in plan.steps]
+
+
+@pytest.mark.parametrize(
+    ("channels", "groups", "filters", "options"),
+    [
+        (32, 1, 1, {}),
+        (13, 1, 3, {"padding": "same"}),
+        (35, 1, 4, {"strides": 2, "dilation": (1, 2)}),
+        (42, 2, 4, {}),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_convolution_with_few_filters(channels, groups, filters, options, dtype):
+    x, kernel = normal(9, 37, 33, channels), normal(3, 3, channels // groups, filters)
+    for c in range(channels):  # In a lane that two vectors share, it must not become NaN.
+        x[c % 9, c // 9 * 6, 4, c] = np.inf
+
+    def function(x, kernel):
+        return nn.conv(x, kernel, **options)
+
+    arguments = [exact(array.astype(dtype)) for array in (x, kernel)]
+    assert "few_columns" in kernels_of(function, *arguments)
+    expected = function(*(exact(array.astype("float64")) for array in (x, kernel)))
+    assert_close(on_c(function, *arguments), expected, 1e-6 if dtype == "float32" else 1e-13)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_products_with_few_columns_in_batches(dtype):
+    a, b = ((9 * normal(*s)).astype("int8").astype(dtype) for s in ((3, 2603, 77), (3, 77, 2)))
+
+    def products(a, b):
+        return a @ b, a @ b[:1], a[:1] @ b, a[:, ::-1] @ b[:, ::-1]
+
+    assert kernels_of(products, a, b).count("few_columns") == 4
+    assert_close(on_c(products, a, b), products(a, b), 0)
+
+
 @pytest.mark.parametrize("groups", [1, 20])
 def test_convolution_and_pooling_over_many_tasks(groups):
     def loss(x, kernel):
@@ -201,8 +241,7 @@ def test_winograd_convolution_in_all_three_passes(shape, filters, padding):
 
     x, kernel = normal(*shape), normal(3, 3, shape[-1], filters)
     function = rabbet.grad(passes, (0, 1), has_aux=True)
-    plan = compile_graph(rabbet.jit(function).graph(x, kernel), 0, 0, devices.cpu())
-    assert "convolve" in [step.kernel.name for step in plan.steps]
+    assert "convolve" in kernels_of(function, x, kernel)
     expected = function(exact(x.astype("float64")), exact(kernel.astype("float64")))
     assert_close(rabbet.jit(function, executor="c")(x, kernel), expected, 3e-6)
 

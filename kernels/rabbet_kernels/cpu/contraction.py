@@ -1,13 +1,13 @@
-"""Blocks a product of two strided arrays for contraction.c, or for thin.c."""
+"""Blocks a product of two strided arrays for contraction.c."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 
-from rabbet_kernels.cpu.launch import Launch, library_kernel
+from rabbet_kernels.cpu import thin
+from rabbet_kernels.cpu.launch import Launch, even_blocks, index_words, library_kernel
 from rabbet_kernels.dtypes import ITEMSIZE, Shape
 from rabbet_kernels.expansion import ceil_div, combine_partials
-from rabbet_kernels.memory import View, merge_axes, row_major_strides
+from rabbet_kernels.memory import View, row_major_strides
 from rabbet_kernels.plan import Call, Loop, Step
 
 DTYPES = ("float32", "float64", "int32")
@@ -24,25 +24,12 @@ _TASKS_PER_THREAD = 2
 # A long sum into a small result, as in a kernel's gradient, is split along its depth.
 _MAX_PARTS = 64
 _MAX_PARTIAL_ELEMENTS = 1 << 18
-# thin.c takes a large b with long contiguous runs. Its sums for a block of columns stay in L1.
-_THIN_ELEMENTS, _THIN_RUN, _THIN_ROWS, _THIN_COLUMNS = 1 << 17, 64, 8, 4096
 _MACROS = {
     "TILE_ROWS": _TILE_ROWS,
     "MAX_ROW_BLOCK": _MAX_ROW_BLOCK,
     "MAX_DEPTH_BLOCK": _MAX_DEPTH_BLOCK,
     "MAX_PACKED": _SQUARE_BLOCK**2,
 }
-
-
-def _even_blocks(size: int, count: int, granule: int = 1) -> tuple[int, int]:
-    """The size and number of about `count` equal blocks."""
-    block = ceil_div(ceil_div(size, count), granule) * granule
-    return block, ceil_div(size, block)
-
-
-def _index(sizes: Shape, a: Iterable[int], b: Iterable[int], c: Iterable[int]) -> list[int]:
-    axes = merge_axes(zip(sizes, a, b, c)) or [(1, 0, 0, 0)]
-    return [len(axes), math.prod(sizes), *(number for axis in axes for number in axis)]
 
 
 def _blocks(
@@ -57,7 +44,7 @@ def _blocks(
             down *= 2
         else:
             break
-    return _even_blocks(rows, down, _TILE_ROWS), _even_blocks(columns, across, tile_columns)
+    return even_blocks(rows, down, _TILE_ROWS), even_blocks(columns, across, tile_columns)
 
 
 def _is_packed_once(b: View) -> bool:
@@ -80,33 +67,6 @@ def _packed(b: View, width: int, steps: list[Step]) -> View:
     return packed
 
 
-def _thin_product(a: View, b: View, c: View) -> list[Step]:
-    """Launches of thin.c, or none if it does not suit the operands."""
-    (*batch, rows, depth), columns = a.shape, c.shape[-1]
-    if b.size < _THIN_ELEMENTS or c.strides[-1] != 1:
-        return []
-    tasks = min(ceil_div(depth * columns, _THIN_ELEMENTS // 2), _MAX_PARTS)
-    if rows <= _THIN_ROWS and b.strides[-1] == 1 and columns >= _THIN_RUN:
-        name, b_stride = "sum_of_rows", b.strides[-2]
-        column_blocks = _THIN_COLUMNS, ceil_div(columns, _THIN_COLUMNS)
-        parts = _even_blocks(depth, min(ceil_div(tasks, column_blocks[1]), 8), 8)
-    elif rows <= _FEW_ROWS and a.strides[-1] == b.strides[-2] == 1 and depth >= _THIN_RUN:
-        name, b_stride = "dot_products", b.strides[-1]
-        parts, column_blocks = (depth, 1), _even_blocks(columns, tasks, 8)
-    else:
-        return []
-    target = View.fresh((parts[1], *c.shape), c.dtype) if parts[1] > 1 else c
-    c_strides = target.strides[-len(c.shape) :]
-    args = [
-        *(rows, columns, depth, *a.strides[-2:], b_stride, c_strides[-2], c.size),
-        *(*parts, *column_blocks, *_index(tuple(batch), a.strides, b.strides, c_strides)),
-    ]
-    tasks = math.prod(batch) * parts[1] * column_blocks[1]
-    kernel = library_kernel("thin.c", name, c.dtype, MAX_ROWS=_THIN_ROWS)
-    launch = Launch((a, b), (target,), kernel, args, tasks)
-    return [launch] if target is c else [launch, combine_partials(target, c)]
-
-
 @dataclass(frozen=True)
 class Contractor:
     vector_bytes: int
@@ -118,18 +78,20 @@ class Contractor:
         batch_rank = len(c.shape) - 2
         flipped = (view.transpose((*range(batch_rank), -1, -2)) for view in (b, a, c))
         return (
-            (not _is_packed_once(b) and _thin_product(a, b, c))
-            or (c.shape[-1] == 1 and _thin_product(*flipped))
+            (not _is_packed_once(b) and thin.few_rows(a, b, c))
+            or (c.shape[-1] == 1 and thin.few_rows(*flipped))
             or self.contract(a, b, c, batch_rank, depth_rank=1)
         )
 
     def contract(self, a: View, b: View, c: View, batch_rank: int, depth_rank: int) -> list[Step]:
         """a is (*batch, *rows, *depths), b is (*batch, *depths, columns) and c is (*batch, *rows,
         columns), with contiguous columns."""
+        if narrow := thin.few_columns(a, b, c, batch_rank, self.vector_bytes):
+            return narrow
         batch, depths = c.shape[:batch_rank], b.shape[batch_rank:-1]
         depth = math.prod(depths)
         most_parts = min(depth // _MAX_DEPTH_BLOCK, _MAX_PARTS, _MAX_PARTIAL_ELEMENTS // c.size)
-        part_depth, parts = _even_blocks(depth, 1 << max(most_parts, 1).bit_length() - 1)
+        part_depth, parts = even_blocks(depth, 1 << max(most_parts, 1).bit_length() - 1)
         target, after = c, list[Loop]()
         if parts > 1:
             target = View.fresh((parts, *c.shape), c.dtype)
@@ -140,7 +102,7 @@ class Contractor:
         tile_vectors = self.vector_registers // 8
         width = tile_vectors * self.vector_bytes // ITEMSIZE[c.dtype]
         most_depth = _MAX_DEPTH_BLOCK if part_depth <= _MAX_DEPTH_BLOCK else _SQUARE_BLOCK
-        depth_block, _ = _even_blocks(part_depth, ceil_div(part_depth, most_depth))
+        depth_block, _ = even_blocks(part_depth, ceil_div(part_depth, most_depth))
         most_columns = _SQUARE_BLOCK if depth_block <= _SQUARE_BLOCK else _SQUARE_BLOCK // 2
         tasks = ceil_div(self._task_count(c.size * depth), math.prod(batch) * parts)
         row_blocks, column_blocks = _blocks(math.prod(rows), columns, width, most_columns, tasks)
@@ -151,16 +113,16 @@ class Contractor:
             down = max(row_blocks[1], min(self.threads, tasks))
             if math.prod(rows) >= down * _FEW_ROWS and b.size <= 2 * _SQUARE_BLOCK**2:
                 # Each thread keeps to its own rows, as it does in the loops before and after.
-                row_blocks, column_blocks = _even_blocks(math.prod(rows), down), (columns, 1)
+                row_blocks, column_blocks = even_blocks(math.prod(rows), down), (columns, 1)
         elif depth_rank == 1 and columns % width == 0 and math.prod(rows) <= _FEW_ROWS:
             b_layout = (width, b.strides[-2]) if b.strides[-1] == 1 and b.strides[-2] else b_layout
 
         args = [
             *(columns, b.strides[-1], c.size, depth_block, *b_layout, part_depth, parts),
             *(*row_blocks, *column_blocks),
-            *_index(batch, a.strides, b.strides, c_strides),
-            *_index(rows, a.strides[batch_rank:], [0] * len(rows), c_strides[batch_rank:]),
-            *_index(depths, a.strides[-depth_rank:], b.strides[batch_rank:], [0] * depth_rank),
+            *index_words(batch, a.strides, b.strides, c_strides),
+            *index_words(rows, a.strides[batch_rank:], [0] * len(rows), c_strides[batch_rank:]),
+            *index_words(depths, a.strides[-depth_rank:], b.strides[batch_rank:], [0] * depth_rank),
         ]
         kernel = library_kernel(
             "contraction.c", "contract", c.dtype, TILE_VECTORS=tile_vectors, **_MACROS

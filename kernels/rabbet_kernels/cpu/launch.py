@@ -1,11 +1,14 @@
 """One call of a C kernel, as a step of a plan."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from rabbet_kernels.cpu.cache import Source
+from rabbet_kernels.dtypes import Shape
 from rabbet_kernels.expansion import ceil_div
+from rabbet_kernels.memory import merge_axes
 from rabbet_kernels.plan import KernelStep
 
 # Roughly the elements that a task must handle to be worth handing to another thread.
@@ -45,3 +48,15 @@ def divide_work(items: int, elements_per_item: int) -> tuple[int, int]:
     """The items per task and the number of tasks. Both follow from the shape alone."""
     chunk = max(ceil_div(TASK_ELEMENTS, elements_per_item), ceil_div(items, MAX_TASKS))
     return chunk, ceil_div(items, chunk)
+
+
+def even_blocks(size: int, count: int, granule: int = 1) -> tuple[int, int]:
+    """The size and number of about `count` equal blocks."""
+    block = ceil_div(ceil_div(size, count), granule) * granule
+    return block, ceil_div(size, block)
+
+
+def index_words(sizes: Shape, a: Iterable[int], b: Iterable[int], c: Iterable[int]) -> list[int]:
+    """An `Index` of products.h, from the sizes of some axes and each operand's strides."""
+    axes = merge_axes(zip(sizes, a, b, c)) or [(1, 0, 0, 0)]
+    return [len(axes), math.prod(sizes), *(number for axis in axes for number in axis)]

@@ -26,10 +26,6 @@ typedef struct {
 } Scratch;
 _Static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "a block must fit a thread's scratch");
 
-INLINE const Index *next_index(const Index *index) {
-    return (const Index *)(index->axes + index->rank);
-}
-
 /* The vectors in a panel that has `columns` columns left to cover. */
 INLINE int panel_vectors(i64 columns) {
     return columns <= LANES ? 1 : columns <= 2 * LANES ? 2 : TILE_VECTORS;
@@ -185,8 +181,7 @@ KERNEL(contract) {
     const i64 rows = least(layout->row_blocks.size, row->size - first_row);
 
     i64 start[3];
-    for (int operand = A; operand <= C; operand++)
-        list_offsets(batch, operand, task, 1, start + operand);
+    batch_offsets(batch, task, start);
     const T *b = (const T *)operands[B] + start[B];
     T *c = (T *)operands[C] + start[C] + part * layout->c_part_stride + first_column;
 

@@ -21,6 +21,24 @@ OUT_OF_LINE void list_offsets(const Index *index, int operand, i64 first, i64 co
     }
 }
 
+INLINE const Index *next_index(const Index *index) {
+    return (const Index *)(index->axes + index->rank);
+}
+
+INLINE void batch_offsets(const Index *batch, i64 item, i64 offsets[3]) {
+    for (int operand = A; operand <= C; operand++) list_offsets(batch, operand, item, 1, offsets + operand);
+}
+
+INLINE T add_lanes(Vector x) {
+    typedef T Quad __attribute__((vector_size(16)));
+    union { Vector whole; Quad quads[VECTOR_BYTES / 16]; } parts = {x};
+    Quad quad = parts.quads[0];
+    UNROLL for (int i = 1; i < VECTOR_BYTES / 16; i++) quad += parts.quads[i];
+    T sum = 0;
+    UNROLL for (int i = 0; i < 16 / sizeof(T); i++) sum += quad[i];
+    return sum;
+}
+
 /* Peels one coordinate off a task's number. */
 INLINE i64 take_block(Blocks blocks, i64 *task) {
     i64 block = *task % blocks.count;

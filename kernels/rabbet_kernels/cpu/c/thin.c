@@ -17,8 +17,7 @@ INLINE Task find_task(const Layout *layout, char *const *operands, i64 task) {
     const i64 first = take_block(layout->column_blocks, &task) * layout->column_blocks.size;
     const i64 part = take_block(layout->parts, &task);
     i64 start[3];
-    for (int operand = A; operand <= C; operand++)
-        list_offsets((const Index *)(layout + 1), operand, task, 1, start + operand);
+    batch_offsets((const Index *)(layout + 1), task, start);
     return (Task){(const T *)operands[A] + start[A], (const T *)operands[B] + start[B],
                   (T *)operands[C] + start[C] + part * layout->c_part_stride, first,
                   least(layout->columns, first + layout->column_blocks.size), part};
@@ -62,16 +61,6 @@ KERNEL(sum_of_rows) {
     for (; k + STREAMS <= end; k += STREAMS) add_rows(layout, t, k, STREAMS, layout->rows);
     for (; k < end; k++) add_rows(layout, t, k, 1, layout->rows);
     return 0;
-}
-
-INLINE T add_lanes(Vector x) {
-    typedef T Quad __attribute__((vector_size(16)));
-    union { Vector whole; Quad quads[VECTOR_BYTES / 16]; } parts = {x};
-    Quad quad = parts.quads[0];
-    UNROLL for (int i = 1; i < VECTOR_BYTES / 16; i++) quad += parts.quads[i];
-    T sum = 0;
-    UNROLL for (int i = 0; i < 16 / sizeof(T); i++) sum += quad[i];
-    return sum;
 }
 
 INLINE void dot_columns(const Layout *layout, Task t, i64 j, const int count, const i64 rows) {
