@@ -80,8 +80,8 @@ def rescale_axis(
     centres = ((arange(size) - shift + 0.5) / scale - 0.5)[:, None]
     width = ops.maximum(1 / scale, 1) if antialias else tensor(1, scale.dtype)
     # A band of the weights will do if its width is known. All of them make a matrix product.
-    taps = length if width.is_traced else min(math.ceil(2 * radius * float(width)) + 1, length)
-    first = ops.clip(cast(ops.ceil(centres - radius * width), "int32"), 0, length - taps)
+    taps = length if width.is_traced else min(math.ceil(2 * radius * float(width)), length)
+    first = ops.clip(cast(ops.floor(centres - radius * width), "int32") + 1, 0, length - taps)
     positions = first + arange(taps)
     distances = abs(centres - positions) / width
     weights = ops.where(distances < radius, weigh(distances), 0)
