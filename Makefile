@@ -4,17 +4,25 @@ BIN := .venv/bin
 # Installed without its requirements, since it works without the tensorflow-text that it declares.
 KERAS_HUB := keras-hub==0.32.0
 
-.PHONY: demo test test-gpu
+.PHONY: demo lint test test-frameworks test-gpu test-main
 
 demo: .venv/demo
 	$(BIN)/python examples/digits.py
 
-test: .venv/test .venv-frameworks/ready
+# With two jobs, so that one environment is in use while the other is installed.
+test:
+	$(MAKE) --jobs 2 lint test-main test-frameworks
+
+lint: .venv/test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-main: .venv/test
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup
+
+test-frameworks: .venv-frameworks/ready
 	.venv-frameworks/bin/pytest tests/frameworks
 
 # In an environment of its own, because CuPy's builds for CUDA 12 and 13 clash.
@@ -31,7 +39,7 @@ $(BIN)/python:
 
 # A stamp for each extra that has been installed.
 .venv/demo .venv/test: .venv/%: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	$(if $(filter test,$*),$(BIN)/python -m pip install --quiet --no-deps $(KERAS_HUB))
 	touch $@
 

@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 
 import hypothesis
@@ -47,6 +48,14 @@ def shared_emulator(request):
         from emulation.install import EmulatedGpu
 
         return EmulatedGpu()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def compile_with_nvrtc():
+    """What a file's tests ran in the emulator must compile for real GPUs too."""
+    yield
+    if nvrtc := sys.modules.get("emulation.nvrtc"):
+        nvrtc.check_pending()
 
 
 @pytest.fixture

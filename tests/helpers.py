@@ -89,9 +89,15 @@ def run_python(code, cwd=None, check=True, **environment):
     return done
 
 
-# To start a script with. It then runs as if these were not installed.
-WITHOUT_FRAMEWORKS = """
-from importlib.machinery import PathFinder as _Finder
-_find, _absent = _Finder.find_spec, ("jax", "tensorflow", "torch")
-_Finder.find_spec = lambda name, *args: None if name in _absent else _find(name, *args)
-"""
+def _without(*packages):
+    """To start a script with. It then runs as if these were not installed."""
+    return (
+        "from importlib.machinery import PathFinder as _Finder; _find = _Finder.find_spec\n"
+        f"_Finder.find_spec = lambda name, *a: None if name in {packages} else _find(name, *a)\n"
+    )
+
+
+_FRAMEWORKS = "jax", "tensorflow", "torch"
+WITHOUT_FRAMEWORKS = _without(*_FRAMEWORKS)
+# Keras imports these too if it finds them, which takes most of a short script's time.
+BARE = _without(*_FRAMEWORKS, "IPython", "matplotlib", "pandas", "scipy", "sklearn")

@@ -12,7 +12,7 @@ import weakref
 
 import numpy as np
 
-from emulation import emulator
+from emulation import emulator, nvrtc
 
 HOST_TO_DEVICE, DEVICE_TO_HOST, DEVICE_TO_DEVICE = 1, 2, 3
 MAX_PARAMETER_BYTES = 4096
@@ -154,7 +154,7 @@ class Machine:
     def __init__(self, gpu_count=2, capability=90):
         self.gpu_count, self.capability, self.largest_allocation = gpu_count, capability, 1 << 28
         self.current, self.stream_stack, self.streams = 0, [], {}
-        self.counts, self.sources, self.bytes_uploaded = collections.Counter(), [], 0
+        self.counts, self.bytes_uploaded = collections.Counter(), 0
         self._starts, self._memories, self._freed, self._pinned = [], {}, set(), []
         runtime = types.SimpleNamespace(
             memcpyAsync=self.memcpy,
@@ -252,7 +252,7 @@ class Machine:
 
     def raw_module(self, *, code, options):
         self.stream.refuse_in_capture("loading a module")
-        self.sources.append((code, options))
+        nvrtc.pending.append((code, options))
 
         def get_function(name):
             assert name in emulator.kernel_names(code)

@@ -2,7 +2,7 @@
 
 import sys
 
-from emulation import fake_nccl, nvrtc
+from emulation import fake_nccl
 from emulation.fake_cublas import FakeCublas
 from emulation.fake_cupy import Machine
 from rabbet import devices
@@ -23,8 +23,6 @@ class EmulatedGpu:
         monkeypatch.setattr(devices, "machine", self.findings)
 
     def settle(self):
-        """Run what is still queued, and compile all new source for the real architectures."""
+        """Run what is still queued."""
         for stream in self.machine.streams.values():
             stream.run_until(stream.position)
-        while self.machine.sources:
-            nvrtc.check(*self.machine.sources.pop())

@@ -1,5 +1,6 @@
 """Compiles CUDA source for real, which needs no driver."""
 
+import collections
 import ctypes
 import functools
 import os
@@ -10,7 +11,9 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from emulation.emulator import kernel_names
 
-ARCHITECTURES = ("sm_75", "sm_80", "sm_90")
+# Optimizing takes half the time, so it is done only for the one with the tightest limits.
+ARCHITECTURES = {"sm_75": (), "sm_80": ("--Ofast-compile=max",), "sm_90": ("--Ofast-compile=max",)}
+pending = []  # The source and options of each module that an emulated GPU has loaded.
 
 
 @functools.cache
@@ -37,12 +40,18 @@ def compile_for(architecture, source, options):
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
 
 
-def check(source, options):
-    """Compile, for every architecture, the kernels of a module that no worker has compiled yet."""
-    prelude, *kernels = re.split(r'(?=^extern "C")', source, flags=re.MULTILINE)
-    stamps = {Path(os.environ["RABBET_CACHE_DIR"], kernel_names(k)[0]): k for k in kernels}
-    if new := {stamp: kernel for stamp, kernel in stamps.items() if not stamp.exists()}:
-        for architecture in ARCHITECTURES:
-            assert compile_for(architecture, prelude + "".join(new.values()), options)
+def check_pending():
+    """Compile, for every architecture, the kernels that no worker has compiled yet."""
+    batches = collections.defaultdict(dict)
+    while pending:
+        source, options = pending.pop()
+        prelude, *kernels = re.split(r'(?=^extern "C")', source, flags=re.MULTILINE)
+        for kernel in kernels:
+            stamp = Path(os.environ["RABBET_CACHE_DIR"], kernel_names(kernel)[0])
+            if not stamp.exists():
+                batches[prelude, options][stamp] = kernel
+    for (prelude, options), new in batches.items():
+        for architecture, flags in ARCHITECTURES.items():
+            assert compile_for(architecture, prelude + "".join(new.values()), (*options, *flags))
         for stamp in new:
             stamp.touch()

@@ -10,6 +10,7 @@ import pytest
 
 import rabbet
 import small_workloads
+from emulation import nvrtc
 from helpers import normal
 from rabbet import devices
 from rabbet.compiler.pipeline import compile_graph
@@ -121,6 +122,4 @@ def test_a_full_benchmark_model_compiles_and_stays_on_the_gpu(name, gpu):
         steps = list(walk(compile_graph(graph, 0, 0, devices.gpu(0)).steps))
         assert not any(isinstance(step, Call) for step in steps)
         kernels = {step.kernel for step in steps if isinstance(step, Launch)}
-        gpu.machine.sources.append(
-            (module_source(kernels), NVRTC_OPTIONS)
-        )  # The fixture compiles these.
+        nvrtc.pending.append((module_source(kernels), NVRTC_OPTIONS))  # The fixture compiles these.

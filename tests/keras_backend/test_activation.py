@@ -1,4 +1,4 @@
-from helpers import run_python
+from helpers import BARE, run_python
 
 UNSET = {"KERAS_BACKEND": None, "KERAS_ALLOW_UNOFFICIAL_BACKEND": None}
 REPORT = "import keras; print(keras.backend.backend())"
@@ -11,12 +11,12 @@ def test_importing_the_plug_in_does_not_import_keras():
 
 def test_activate_chooses_the_backend_and_can_be_repeated():
     script = f"from keras_rabbet import activate; activate(); {REPORT}; activate()"
-    assert run_python(script, **UNSET).stdout == "rabbet\n"
+    assert run_python(BARE + script, **UNSET).stdout == "rabbet\n"
 
 
 def test_the_environment_chooses_the_backend():
     settings = {"KERAS_BACKEND": "rabbet", "KERAS_ALLOW_UNOFFICIAL_BACKEND": "1"}
-    assert run_python(REPORT, **settings).stdout == "rabbet\n"
+    assert run_python(BARE + REPORT, **settings).stdout == "rabbet\n"
 
 
 def test_activate_after_another_backend_says_what_to_do():

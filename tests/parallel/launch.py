@@ -1,4 +1,4 @@
-"""Runs functions on real MPI ranks. As a program, it is what each of those ranks runs."""
+"""Runs functions on real MPI ranks."""
 
 import importlib
 import os
@@ -8,6 +8,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from helpers import BARE
 
 TESTS = Path(__file__).parents[1]
 
@@ -25,13 +27,14 @@ def on_ranks(ranks, functions, **environment):
     """By each function's name, what it returned on each rank. One job runs them all."""
     names = [f"{function.__module__}:{function.__name__}" for function in functions]
     with tempfile.TemporaryDirectory() as folder:
-        done = mpiexec(ranks, "-m", "parallel.launch", *names, cwd=folder, **environment)
+        script = BARE + "from parallel.launch import be_a_rank; be_a_rank()"
+        done = mpiexec(ranks, "-c", script, *names, cwd=folder, **environment)
         assert done.returncode == 0, done.stderr
         found = [pickle.loads(Path(folder, f"{rank}.pkl").read_bytes()) for rank in range(ranks)]
     return {f.__name__: [own[i] for own in found] for i, f in enumerate(functions)}
 
 
-def main():
+def be_a_rank():
     if os.environ.get("EMULATED_GPUS"):
         import pytest
 
@@ -51,7 +54,3 @@ def main():
         keras.utils.set_random_seed(rabbet.distributed.rank())
         results.append(getattr(importlib.import_module(module), name)())
     Path(f"{rabbet.distributed.rank()}.pkl").write_bytes(pickle.dumps(results))
-
-
-if __name__ == "__main__":
-    main()

@@ -8,7 +8,7 @@ import optree
 import pytest
 
 import rabbet
-from helpers import assert_close, run_python
+from helpers import BARE, assert_close, run_python
 from parallel import scenes, trainings
 from parallel.launch import TESTS, mpiexec, on_ranks
 from rabbet_kernels.cpu.machine import usable_cores
@@ -173,7 +173,7 @@ model.compile(keras.optimizers.SGD(0.1, momentum=0.9), "mse")
 
 
 def run_script(ranks, script, **options):
-    return mpiexec(ranks, "-c", PREAMBLE + textwrap.dedent(script), timeout=120, **options)
+    return mpiexec(ranks, "-c", BARE + PREAMBLE + textwrap.dedent(script), timeout=120, **options)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import pytest
 
 import keras_rabbet
 import rabbet
-from helpers import WITHOUT_FRAMEWORKS, run_python
+from helpers import BARE, WITHOUT_FRAMEWORKS, run_python
 
 ROOT = Path(__file__).parents[2]
 SOURCE_ROOTS = ("engine", "kernels", "keras_backend")
@@ -24,7 +24,8 @@ SOURCE_ROOTS = ("engine", "kernels", "keras_backend")
 def test_the_wheel_holds_every_source_file(tmp_path):
     for name in (*SOURCE_ROOTS, "setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
         (shutil.copytree if name in SOURCE_ROOTS else shutil.copy)(ROOT / name, tmp_path / name)
-    subprocess.run([sys.executable, "-m", "build"], cwd=tmp_path, check=True)  # Through an sdist.
+    command = [sys.executable, "-m", "build", "--no-isolation"]  # It goes through an sdist.
+    subprocess.run(command, cwd=tmp_path, check=True)
     (wheel,) = tmp_path.glob("dist/*.whl")
     sources = {
         path.relative_to(ROOT / root).as_posix()
@@ -42,15 +43,9 @@ def write_idx(path, array):
 
 
 def run_fashion_mnist(folder):
-    command = [
-        sys.executable,
-        ROOT / "examples/fashion_mnist.py",
-        "--data",
-        folder,
-        "--epochs",
-        "3",
-    ]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    argv = [str(ROOT / "examples/fashion_mnist.py"), "--data", str(folder), "--epochs", "3"]
+    script = f"import runpy, sys; sys.argv = {argv}; runpy.run_path(sys.argv[0], None, '__main__')"
+    return run_python(BARE + script, folder, check=False)
 
 
 def test_the_fashion_mnist_example(tmp_path):
@@ -75,9 +70,8 @@ SNIPPETS = {
 
 @pytest.mark.parametrize("page", [page for page, snippets in SNIPPETS.items() if snippets])
 def test_the_code_in_the_docs_runs(page, tmp_path):
-    done = run_python(
-        "\n".join([WITHOUT_FRAMEWORKS, *SNIPPETS[page]]), tmp_path, KERAS_BACKEND=None
-    )
+    start = WITHOUT_FRAMEWORKS if page in ("docs/ecosystem.md", "docs/pretrained.md") else BARE
+    done = run_python("\n".join([start, *SNIPPETS[page]]), tmp_path, KERAS_BACKEND=None)
     assert "Warning" not in done.stderr
 
 
