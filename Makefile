@@ -1,6 +1,7 @@
 PYTHON ?= python3
 CUDA ?= 13
 BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet
 # Installed without its requirements, since it works without the tensorflow-text that it declares.
 KERAS_HUB := keras-hub==0.32.0
 
@@ -20,7 +21,7 @@ lint: .venv/test
 	$(BIN)/lint-imports
 
 test-main: .venv/test
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup
 
 test-frameworks: .venv-frameworks/ready
 	.venv-frameworks/bin/pytest tests/frameworks
@@ -34,16 +35,19 @@ test-gpu:
 	RABBET_EXECUTOR=cuda .venv-cuda$(CUDA)/bin/python -m rabbet check
 	.venv-cuda$(CUDA)/bin/pytest -m cuda --gpu
 
-$(BIN)/python:
+# The tests need some 3 GB of packages, which uv installs several times as fast as pip.
+$(BIN)/uv:
 	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
 
 # A stamp for each extra that has been installed.
-.venv/demo .venv/test: .venv/%: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
-	$(if $(filter test,$*),$(BIN)/python -m pip install --quiet --no-deps $(KERAS_HUB))
+.venv/demo .venv/test: .venv/%: setup.cfg | $(BIN)/uv
+	$(INSTALL) --python .venv --editable ".[$*]"
+	$(if $(filter test,$*),$(INSTALL) --python .venv --no-deps $(KERAS_HUB))
 	touch $@
 
-.venv-frameworks/ready: setup.cfg
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --no-compile --editable ".[test-frameworks]"
+# After the other, since both builds write to keras_rabbet.egg-info.
+.venv-frameworks/ready: setup.cfg | .venv/test
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(INSTALL) --python $(@D) --editable ".[test-frameworks]"
 	touch $@

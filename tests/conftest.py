@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import tempfile
@@ -40,6 +41,10 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("gpu"):
         items[:] = [item for item in items if not item.get_closest_marker("emulated")]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection walks everything that the tests have imported.
 
 
 @pytest.fixture(scope="session")

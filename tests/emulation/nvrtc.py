@@ -41,17 +41,16 @@ def compile_for(architecture, source, options):
 
 
 def check_pending():
-    """Compile, for every architecture, the kernels that no worker has compiled yet."""
-    batches = collections.defaultdict(dict)
+    """Compile, for every architecture, the kernels that no worker has taken yet."""
+    batches = collections.defaultdict(list)
     while pending:
         source, options = pending.pop()
         prelude, *kernels = re.split(r'(?=^extern "C")', source, flags=re.MULTILINE)
         for kernel in kernels:
             stamp = Path(os.environ["RABBET_CACHE_DIR"], kernel_names(kernel)[0])
             if not stamp.exists():
-                batches[prelude, options][stamp] = kernel
-    for (prelude, options), new in batches.items():
+                stamp.touch()
+                batches[prelude, options].append(kernel)
+    for (prelude, options), kernels in batches.items():
         for architecture, flags in ARCHITECTURES.items():
-            assert compile_for(architecture, prelude + "".join(new.values()), (*options, *flags))
-        for stamp in new:
-            stamp.touch()
+            assert compile_for(architecture, prelude + "".join(kernels), (*options, *flags))
