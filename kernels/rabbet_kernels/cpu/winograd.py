@@ -42,9 +42,11 @@ def suits(call: Call) -> bool:
 class _Layout:
     def __init__(self, contractor: Contractor, x: View, y: View, pads: list[int]) -> None:
         self._vectors = contractor.vector_registers // 8
-        self.panel = self._vectors * contractor.vector_bytes // 4
+        widest = self._vectors * contractor.vector_bytes // 4
+        # A panel wider than the filters would use only some of the cache's sets.
+        self.panel = min(widest, 1 << (y.shape[3] - 1).bit_length())
         self.panels, self.rows = ceil_div(y.shape[3], self.panel), ceil_div(x.shape[3], _ROWS)
-        self.weights = (self.panels, 16, self.rows * _ROWS, self.panel)
+        self.weights = (self.panels, 16, x.shape[3] + _ROWS - 1, self.panel)
         down, across = _tiles(y)
         self.tiles = y.shape[0] * down * across
         self._words = [*x.shape[1:], *y.shape[1:], *pads, down, across, self.tiles]
@@ -55,7 +57,7 @@ class _Layout:
     ) -> Launch:
         """`per_task` is the tiles and the panels."""
         tiles, panels = per_task or (0, 0)
-        args = [*self._words, tiles, self.block, self.panels, panels, self.weights[2]]
+        args = [*self._words, tiles, self.block, self.panel, self.panels, panels, self.weights[2]]
         macros = {"TILE_VECTORS": self._vectors, "MAX_CHANNELS": _CHANNELS[-1]}
         kernel = library_kernel("winograd.c", name, "float32", **macros)
         return Launch(reads, (out,), kernel, [*args, *reads[0].strides[:4]], tasks)
