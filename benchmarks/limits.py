@@ -40,7 +40,9 @@ def timed(*jobs):
     return alternating(*(lambda job=job: seconds(job) for job in jobs))
 
 
-def rates():
+def flop_rates():
+    import threadpoolctl
+
     import rabbet
 
     a, b = floats(1024, 1024), floats(1024, 1024)
@@ -61,8 +63,17 @@ def rates():
             flops = 18 * args[0].size * channels
             jobs[f"conv {side} x {side} x {channels}, {name}"] = flops, lambda r=run, a=args: r(*a)
     found = np.array([flops for flops, _ in jobs.values()]) / timed(*(j for _, j in jobs.values()))
-    for name, rate in zip(jobs, found):
-        print(f"{name:40}{rate / 1e9:7.1f} GFLOP/s {rate / found[0]:6.0%}")
+    (blas,) = (pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas")
+    return dict(zip(jobs, found)), blas
+
+
+def rates():
+    # Some machines set these for the sake of older builds. They slow a current OpenBLAS down.
+    found, blas = in_child(flop_rates, OPENBLAS_CORETYPE=None, OPENBLAS_L2_SIZE=None)
+    print("OpenBLAS {version}, with {architecture} kernels on {num_threads} threads".format(**blas))
+    reference = next(iter(found.values()))
+    for name, rate in found.items():
+        print(f"{name:40}{rate / 1e9:7.1f} GFLOP/s {rate / reference:6.0%}")
 
 
 def training(name):

@@ -11,7 +11,7 @@ environment() {
     "$folder/bin/pip" install --quiet "keras>=3.16,<3.17" "$@" >&2
     echo "$PWD/$folder/bin/python"
 }
-RABBET_PYTHON="${RABBET_PYTHON:-$(environment rabbet --editable ".[mpi]" mpich matplotlib)}"
+RABBET_PYTHON="${RABBET_PYTHON:-$(environment rabbet --editable ".[mpi]" mpich matplotlib threadpoolctl)}"
 JAX_PYTHON="${JAX_PYTHON:-$(environment jax jax)}"
 TENSORFLOW_PYTHON="${TENSORFLOW_PYTHON:-$(environment tensorflow tensorflow-cpu)}"
 TORCH_PYTHON="${TORCH_PYTHON:-$(environment torch torch)}"
