@@ -27,9 +27,7 @@ typedef struct {
 _Static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "a block must fit a thread's scratch");
 
 /* The vectors in a panel that has `columns` columns left to cover. */
-INLINE int panel_vectors(i64 columns) {
-    return columns <= LANES ? 1 : columns <= 2 * LANES ? 2 : TILE_VECTORS;
-}
+INLINE int panel_vectors(i64 columns) { return (columns + LANES - 1) / LANES; }
 
 INLINE void transpose_quads(T *to, i64 to_stride, const T *from, i64 from_stride) {
     Quad in[4], mixed[4];
@@ -62,17 +60,25 @@ OUT_OF_LINE void pack_strided_panel(T *panel, const T *b, const i64 *depths, i64
     }
 }
 
-/* Copies a block of b into panels, each TILE_COLUMNS wide and contiguous along depth. */
+/* Copies a block of b into panels, each at most TILE_COLUMNS wide and contiguous along depth. */
 static void pack(T *panels, const T *b, const i64 *depths, i64 depth, i64 columns, i64 stride) {
-    const i64 whole = stride == 1 ? columns - columns % TILE_COLUMNS : 0;
-    for (i64 k = 0; k < depth; k++) /* Row by row, the order in which b lies in memory. */
-        for (i64 j = 0; j < whole; j += TILE_COLUMNS)
+    if (stride != 1) {
+        for (i64 j = 0; j < columns; j += TILE_COLUMNS)
+            pack_strided_panel(panels + j * depth, b + j * stride, depths, depth,
+                               least(TILE_COLUMNS, columns - j), stride);
+        return;
+    }
+    const i64 whole = columns - columns % TILE_COLUMNS;
+    Vector *last = (Vector *)(panels + whole * depth);
+    for (i64 k = 0; k < depth; k++) { /* Row by row, the order in which b lies in memory. */
+        const T *row = b + depths[k];
+        i64 j = 0;
+        for (; j < whole; j += TILE_COLUMNS)
             UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-                ((Vector *)(panels + j * depth))[k * TILE_VECTORS + v] =
-                    ((const Vector *)(b + depths[k] + j))[v];
-    for (i64 j = whole; j < columns; j += TILE_COLUMNS)
-        pack_strided_panel(panels + j * depth, b + j * stride, depths, depth,
-                           least(TILE_COLUMNS, columns - j), stride);
+                ((Vector *)(panels + j * depth))[k * TILE_VECTORS + v] = ((const Vector *)(row + j))[v];
+        for (; j + LANES <= columns; j += LANES) *last++ = *(const Vector *)(row + j);
+        if (j < columns) *last++ = (Vector)load_tail(row + j, columns - j);
+    }
 }
 
 typedef struct {
@@ -82,19 +88,6 @@ typedef struct {
     i64 rows, columns, depth, b_stride;
     int accumulate;
 } Tile;
-
-OUT_OF_LINE void store_partial_tile(const Tile *tile, const T *sums) {
-    for (i64 i = 0; i < tile->rows; i++) {
-        T *c = tile->c + tile->c_rows[i];
-        const T *row = sums + i * TILE_COLUMNS;
-        i64 j = 0;
-        for (; j + LANES <= tile->columns; j += LANES) {
-            Vector *out = (Vector *)(c + j), sum = *(const Vector *)(row + j);
-            *out = tile->accumulate ? *out + sum : sum;
-        }
-        for (; j < tile->columns; j++) c[j] = tile->accumulate ? c[j] + row[j] : row[j];
-    }
-}
 
 /* With `rows` and `vectors` known at compile time, the sums stay in registers. */
 INLINE void multiply_tile(const Tile *tile, const int rows, const int vectors) {
@@ -113,29 +106,32 @@ INLINE void multiply_tile(const Tile *tile, const int rows, const int vectors) {
         UNROLL for (int i = 0; i < rows; i++)
             UNROLL for (int v = 0; v < vectors; v++) sums[i][v] += a[i][*k] * ((const Vector *)b)[v];
 
-    if (tile->rows == rows && tile->columns == vectors * LANES) {
-        const int accumulate = tile->accumulate;
-        UNROLL for (int i = 0; i < rows; i++) {
-            Vector *c = (Vector *)(tile->c + tile->c_rows[i]);
-            UNROLL for (int v = 0; v < vectors; v++)
-                c[v] = accumulate ? c[v] + sums[i][v] : sums[i][v];
+    const i64 wanted = tile->rows, tail = tile->columns % LANES, accumulate = tile->accumulate;
+    const i64 *const c_rows = tile->c_rows;
+    T *const first = tile->c;
+    UNROLL for (int i = 0; i < rows; i++) {
+        if (i == wanted) break;
+        T *c = first + c_rows[i];
+        UNROLL for (int v = 0; v < vectors; v++, c += LANES) {
+            const Vector sum = sums[i][v];
+            if (v < vectors - 1 || !tail) *(Vector *)c = accumulate ? *(Vector *)c + sum : sum;
+            else store_tail(c, tail, accumulate ? (Vector)load_tail(c, tail) + sum : sum);
         }
-    } else {
-        Vector spilled[TILE_ROWS][TILE_VECTORS];
-        UNROLL for (int i = 0; i < rows; i++)
-            UNROLL for (int v = 0; v < vectors; v++) spilled[i][v] = sums[i][v];
-        store_partial_tile(tile, (const T *)spilled);
     }
 }
 
-#define DEFINE_TILE(name, vectors)                                                      \
-    OUT_OF_LINE void name(const Tile *tile) {                                           \
+#define DEFINE_TILE(vectors)                                                            \
+    OUT_OF_LINE void multiply_##vectors(const Tile *tile) {                             \
         if (tile->rows > TILE_ROWS / 2) multiply_tile(tile, TILE_ROWS, vectors);        \
         else multiply_tile(tile, TILE_ROWS / 2, vectors);                               \
     }
-DEFINE_TILE(multiply_one_vector, 1)
-DEFINE_TILE(multiply_two_vectors, 2)
-DEFINE_TILE(multiply_full_width, TILE_VECTORS)
+DEFINE_TILE(1) DEFINE_TILE(2)
+#if TILE_VECTORS == 2
+static void (*const multiply[])(const Tile *) = {multiply_1, multiply_2};
+#else
+DEFINE_TILE(3) DEFINE_TILE(4)
+static void (*const multiply[])(const Tile *) = {multiply_1, multiply_2, multiply_3, multiply_4};
+#endif
 
 /* Where a is transposed, each depth is a cache line of its own, and those evict each other. */
 OUT_OF_LINE void pack_if_transposed(Tile *tile, Scratch *s) {
@@ -162,9 +158,7 @@ static void multiply_block(const Tile *block, i64 panel_stride, Scratch *s) {
             tile.columns = least(TILE_COLUMNS, block->columns - j);
             const int vectors = panel_vectors(tile.columns);
             tile.b_stride = block->b_stride ? block->b_stride : vectors * LANES;
-            if (vectors == TILE_VECTORS) multiply_full_width(&tile);
-            else if (vectors == 1) multiply_one_vector(&tile);
-            else multiply_two_vectors(&tile);
+            multiply[vectors - 1](&tile);
             tile.panel += panel_stride, tile.c += TILE_COLUMNS;
         }
     }

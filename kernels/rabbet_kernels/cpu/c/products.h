@@ -1,5 +1,5 @@
 /* What the kernels of c = a @ b share. */
-#include "kernel.h"
+#include "tails.h"
 
 #define LANES ((int)(VECTOR_BYTES / sizeof(T)))
 typedef T Vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(T))));

@@ -2,7 +2,7 @@
    For a dtype T: T_s is an element in memory, T_packed is LANES of them, T_v is a value in
    registers, and T_mask is the integer vector as wide as T_v. */
 #pragma once
-#include "kernel.h"
+#include "tails.h"
 
 #define LANES (VECTOR_BYTES / 4)
 #define VECTOR(type) __attribute__((vector_size(LANES * sizeof(type))))
@@ -100,15 +100,3 @@ INLINE float16_packed encode_float16(float32_v x) {
 EACH_DTYPE(DEFINE_ACCESS)
 
 INLINE bool_v lanes_below(i64 count) { return LANEWISE(int32_v, l) < (int)count; }
-
-/* The partial vector at the end of a contiguous row of float32. x86 has masks for that. */
-#if defined(__AVX512F__) && VECTOR_BYTES == 64
-#define load_tail(p, count) __builtin_ia32_loadups512_mask(p, (float32_v){0}, (1 << (count)) - 1)
-#define store_tail(p, count, x) __builtin_ia32_storeups512_mask(p, x, (1 << (count)) - 1)
-#elif defined(__AVX__) && VECTOR_BYTES == 32
-#define load_tail(p, count) __builtin_ia32_maskloadps256((float32_v *)(p), lanes_below(count))
-#define store_tail(p, count, x) __builtin_ia32_maskstoreps256((float32_v *)(p), lanes_below(count), x)
-#else
-#define load_tail(p, count) gather_float32(p, 1, count)
-#define store_tail(p, count, x) scatter_float32(p, 1, count, x)
-#endif
