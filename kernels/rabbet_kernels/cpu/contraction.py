@@ -7,7 +7,7 @@ from rabbet_kernels.cpu import thin
 from rabbet_kernels.cpu.launch import Launch, even_blocks, index_words, library_kernel
 from rabbet_kernels.dtypes import ITEMSIZE, Shape
 from rabbet_kernels.expansion import ceil_div, combine_partials
-from rabbet_kernels.memory import View, row_major_strides
+from rabbet_kernels.memory import View, merge_axes, row_major_strides
 from rabbet_kernels.plan import Call, Loop, Step
 
 DTYPES = ("float32", "float64", "int32")
@@ -19,6 +19,7 @@ _SQUARE_BLOCK = 256
 _FEW_ROWS = 2 * _TILE_ROWS  # These read b so seldom that packing it does not pay.
 _MAX_ROW_BLOCK = 128 * _TILE_ROWS
 _ROWS_WORTH_PACKING = 16 * _TILE_ROWS  # Each block of rows packs b again.
+_COMPACT_PANELS = 3  # A b no wider than this lies almost as if it were packed.
 _TASK_PRODUCTS = 1 << 17
 _TASKS_PER_THREAD = 2
 # A long sum into a small result, as in a kernel's gradient, is split along its depth.
@@ -50,6 +51,16 @@ def _blocks(
 def _is_packed_once(b: View) -> bool:
     """Whether `b` is a matrix that every turn of a loop multiplies by."""
     return b.buffer.is_invariant and len(b.shape) == 2
+
+
+def _in_place(b: View, batch_rank: int, rows: int, width: int) -> int:
+    """The stride of the depth, if `b` is better read where it lies than packed. Otherwise 0."""
+    depths = merge_axes(zip(b.shape[batch_rank:-1], b.strides[batch_rank:]))
+    if len(depths) != 1 or b.strides[-1] != 1:
+        return 0
+    ((_, stride),) = depths
+    is_compact = abs(stride) <= _COMPACT_PANELS * width
+    return stride if rows <= (_ROWS_WORTH_PACKING if is_compact else _FEW_ROWS) else 0
 
 
 def _packed(b: View, width: int, steps: list[Step]) -> View:
@@ -99,8 +110,8 @@ class Contractor:
         c_strides = row_major_strides(c.shape) if parts > 1 else c.strides
 
         rows, columns, steps = c.shape[batch_rank:-1], c.shape[-1], list[Step]()
-        tile_vectors = self.vector_registers // 8
-        width = tile_vectors * self.vector_bytes // ITEMSIZE[c.dtype]
+        tile_vectors, lanes = self.vector_registers // 8, self.vector_bytes // ITEMSIZE[c.dtype]
+        width = tile_vectors * lanes
         most_depth = _MAX_DEPTH_BLOCK if part_depth <= _MAX_DEPTH_BLOCK else _SQUARE_BLOCK
         depth_block, _ = even_blocks(part_depth, ceil_div(part_depth, most_depth))
         most_columns = _SQUARE_BLOCK if depth_block <= _SQUARE_BLOCK else _SQUARE_BLOCK // 2
@@ -114,8 +125,8 @@ class Contractor:
             if math.prod(rows) >= down * _FEW_ROWS and b.size <= 2 * _SQUARE_BLOCK**2:
                 # Each thread keeps to its own rows, as it does in the loops before and after.
                 row_blocks, column_blocks = even_blocks(math.prod(rows), down), (columns, 1)
-        elif depth_rank == 1 and columns % width == 0 and math.prod(rows) <= _FEW_ROWS:
-            b_layout = (width, b.strides[-2]) if b.strides[-1] == 1 and b.strides[-2] else b_layout
+        elif columns % lanes == 0 and (stride := _in_place(b, batch_rank, math.prod(rows), width)):
+            b_layout = width, stride
 
         args = [
             *(columns, b.strides[-1], c.size, depth_block, *b_layout, part_depth, parts),
