@@ -148,11 +148,26 @@ OUT_OF_LINE void pack_if_transposed(Tile *tile, Scratch *s) {
     tile->a = s->a_packed, tile->a_rows = s->a_packed_rows, tile->a_depths = s->a_packed_depths;
 }
 
+/* With one narrow panel each row of a is read once, and the wait for it would be most of the time. */
+INLINE int streams_rows(const Tile *block) {
+    const i64 depth = block->depth, *at = block->a_depths;
+    return block->columns < TILE_COLUMNS && at[depth - 1] - at[0] == depth - 1 &&
+           block->a_rows[1] - block->a_rows[0] >= depth;
+}
+
+INLINE void prefetch_next_rows(const Tile *tile) {
+    for (i64 k = 0; k < tile->depth; k += 64 / sizeof(T))
+        UNROLL for (int i = TILE_ROWS; i < 2 * TILE_ROWS; i++)
+            __builtin_prefetch(tile->a + tile->a_rows[i] + tile->a_depths[k], 0, 2);
+}
+
 /* `block` is a tile that spans the whole block. */
 static void multiply_block(const Tile *block, i64 panel_stride, Scratch *s) {
+    const int is_streaming = streams_rows(block);
     for (i64 i = 0; i < block->rows; i += TILE_ROWS) {
         Tile tile = *block;
         tile.rows = least(TILE_ROWS, block->rows - i), tile.a_rows += i, tile.c_rows += i;
+        if (is_streaming && i + TILE_ROWS < block->rows) prefetch_next_rows(&tile);
         if (block->columns > 4 * TILE_COLUMNS && block->depth > 64) pack_if_transposed(&tile, s);
         for (i64 j = 0; j < block->columns; j += TILE_COLUMNS) {
             tile.columns = least(TILE_COLUMNS, block->columns - j);
