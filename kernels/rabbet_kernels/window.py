@@ -33,6 +33,12 @@ class Span(NamedTuple):
         last = min(self.output - 1, (self.input - 1 - shift) // self.stride)
         return range(max(0, -(shift // self.stride)), last + 1)
 
+    def taps_inside(self, output: int) -> range:
+        """The taps of `output` that lie on the input, not on padding."""
+        shift = self.position(output, 0)
+        last = min(self.size - 1, (self.input - 1 - shift) // self.dilation)
+        return range(max(0, -(shift // self.dilation)), last + 1)
+
 
 Window: TypeAlias = tuple[Span, ...]
 

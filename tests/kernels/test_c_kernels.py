@@ -113,6 +113,32 @@ def test_products_with_few_columns_in_batches(dtype):
     assert_close(on_c(products, a, b), products(a, b), 0)
 
 
+@pytest.mark.parametrize(
+    ("shape", "size", "multiplier", "options"),
+    [
+        ((2, 9, 14, 115), (3, 3), 1, {"padding": "same"}),
+        ((3, 12, 11, 3), (5, 4), 1, {"strides": (3, 2), "padding": [(6, 0), (1, 7)]}),
+        ((2, 7, 17, 16), (2, 2), 1, {"strides": (3, 4)}),
+        ((2, 5, 23, 5), (1, 4), 3, {"strides": (1, 4), "dilation": (1, 6), "padding": "same"}),
+        ((2, 4, 3, 7), (7, 7), 2, {"padding": "same"}),
+        ((2, 431, 18), (9,), 1, {"strides": 2, "dilation": 3, "padding": [(24, 0)]}),
+        ((1, 5, 6, 7, 9), (2, 3, 3), 1, {"strides": (2, 1, 2), "padding": "same"}),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_depthwise_convolution_in_all_three_passes(shape, size, multiplier, options, dtype):
+    def passes(x, kernel):
+        y = nn.depthwise_conv(x, kernel, **options)
+        return (y * y).sum(), y
+
+    arrays = normal(*shape), normal(*size, shape[-1], multiplier)
+    function = rabbet.grad(passes, (0, 1), has_aux=True)
+    arguments = [exact(array.astype(dtype)) for array in arrays]
+    assert sum("depthwise" in name for name in kernels_of(function, *arguments)) == 3
+    expected = function(*(exact(array.astype("float64")) for array in arrays))
+    assert_close(on_c(function, *arguments), expected, 1e-6 if dtype == "float32" else 1e-13)
+
+
 @pytest.mark.parametrize("groups", [1, 20])
 def test_convolution_and_pooling_over_many_tasks(groups):
     def loss(x, kernel):

@@ -62,18 +62,18 @@ def conv_kernel_grad(contractor: Contractor, call: Call) -> list[Step]:
     return steps + contractor.contract(a, b, c, batch_rank=1, depth_rank=len(window) + 1)
 
 
-class _Phase(NamedTuple):
+class Phase(NamedTuple):
     """Inputs a stride apart, which the same taps reach. Over them the gradient is a convolution
     of stride 1, so nothing is multiplied by the zeros between strides."""
 
-    inputs: range
+    pixels: range
     taps: range
     span: Span  # Where those taps lie on the output's gradient.
 
 
-def _phases(span: Span) -> list[_Phase]:
+def phases(span: Span) -> list[Phase]:
     common = math.gcd(span.stride, span.dilation)
-    phases = []
+    found = []
     for start in range(min(span.stride, span.input)):
         reach = start + span.low
         taps = [k for k in range(span.size) if (reach - k * span.dilation) % span.stride == 0]
@@ -84,14 +84,14 @@ def _phases(span: Span) -> list[_Phase]:
             over = Span(
                 span.output, len(inputs), len(taps), 1, span.dilation // common, -first, high
             )
-            phases.append(_Phase(inputs, range(taps[-1], -1, -span.stride // common), over))
-    return phases
+            found.append(Phase(inputs, range(taps[-1], -1, -span.stride // common), over))
+    return found
 
 
 def conv_input_grad(contractor: Contractor, call: Call) -> list[Step]:
     (dx,), window, groups = call.writes, call.params["window"], call.params["groups"]
     steps: list[Step] = []
-    per_axis = [_phases(span) for span in window]
+    per_axis = [phases(span) for span in window]
     if any(len(found) < min(s.stride, s.input) for found, s in zip(per_axis, window)):
         steps.append(Loop.fill(dx, 0))  # No tap reaches some of the inputs.
     pads = [
@@ -100,12 +100,12 @@ def conv_input_grad(contractor: Contractor, call: Call) -> list[Step]:
     ]
     grad, kernel = _pad(call.reads[0], pads, steps), call.reads[1]
     swapped = (0, *range(1, len(window) + 1), len(window) + 2, len(window) + 1)
-    for phases in itertools.product(*per_axis):
-        shift = -sum(p.span.low * stride for p, stride in zip(phases, grad.strides[1:]))
-        unpadded = tuple(p.span._replace(low=0, high=0) for p in phases)
+    for chosen in itertools.product(*per_axis):
+        shift = -sum(p.span.low * stride for p, stride in zip(chosen, grad.strides[1:]))
+        unpadded = tuple(p.span._replace(low=0, high=0) for p in chosen)
         a = _patches(grad.restride(grad.shape, grad.strides, shift), unpadded, groups, steps)
-        taps = kernel.slice([*(p.taps for p in phases), *map(range, kernel.shape[-2:])])
-        inputs = dx.slice([range(dx.shape[0]), *(p.inputs for p in phases), range(dx.shape[-1])])
+        taps = kernel.slice([*(p.taps for p in chosen), *map(range, kernel.shape[-2:])])
+        inputs = dx.slice([range(dx.shape[0]), *(p.pixels for p in chosen), range(dx.shape[-1])])
         # Every block of rows packs b, so transposing it once beforehand pays.
         (b,) = contiguous([by_group(taps, groups).transpose(swapped)], steps)
         c = by_group(inputs, groups)

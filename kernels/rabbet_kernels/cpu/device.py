@@ -7,15 +7,23 @@ import platform
 import numpy as np
 
 from rabbet_kernels import expressions
-from rabbet_kernels.cpu import contraction, convolution, indexing, program, windows, winograd
+from rabbet_kernels.cpu import (
+    contraction,
+    convolution,
+    depthwise,
+    indexing,
+    pooling,
+    program,
+    winograd,
+)
 from rabbet_kernels.cpu.cache import KernelCache, Source
 from rabbet_kernels.cpu.launch import C_TYPES, Launch
 from rabbet_kernels.cpu.loops import expand_loop
 from rabbet_kernels.cpu.machine import Toolchain, thread_count
 from rabbet_kernels.device import Arena, Device, Program, Storage, on_host
-from rabbet_kernels.expansion import is_depthwise
 from rabbet_kernels.plan import Call, Loop, Plan, Step, walk
 
+_FLOATS = ("float32", "float64")
 _RUNTIME = Source('#define _GNU_SOURCE\n#include "runtime.c"', ("-pthread",))
 
 
@@ -30,10 +38,10 @@ class CpuDevice(Device):
         )
         self.kernels = {
             "matmul": (contraction.DTYPES, self._contractor.matmul),
-            "conv": (windows.DTYPES, self._convolve),
-            "conv_input_grad": (windows.DTYPES, self._convolve),
-            "conv_kernel_grad": (windows.DTYPES, self._convolve),
-            **dict.fromkeys(windows.POOLS, (windows.DTYPES, windows.expand_window)),
+            "conv": (_FLOATS, self._convolve),
+            "conv_input_grad": (_FLOATS, self._convolve),
+            "conv_kernel_grad": (_FLOATS, self._convolve),
+            **dict.fromkeys(pooling.POOLS, (_FLOATS, pooling.pool)),
             "check_index": (C_TYPES, indexing.check_index),
             "gather": (expressions.DTYPES, indexing.gather),
             "scatter": (C_TYPES, indexing.scatter),
@@ -61,9 +69,7 @@ class CpuDevice(Device):
         return expand_loop(loop)
 
     def _convolve(self, call: Call) -> list[Step]:
-        if is_depthwise(call):
-            return windows.expand_window(call)
-        method = winograd if winograd.suits(call) else convolution
+        method = next((m for m in (depthwise, winograd) if m.suits(call)), convolution)
         return getattr(method, call.op)(self._contractor, call)
 
     def load(self, plan: Plan, *, is_step: bool = True) -> Program:

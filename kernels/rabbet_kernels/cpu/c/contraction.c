@@ -113,9 +113,8 @@ INLINE void multiply_tile(const Tile *tile, const int rows, const int vectors) {
         if (i == wanted) break;
         T *c = first + c_rows[i];
         UNROLL for (int v = 0; v < vectors; v++, c += LANES) {
-            const Vector sum = sums[i][v];
-            if (v < vectors - 1 || !tail) *(Vector *)c = accumulate ? *(Vector *)c + sum : sum;
-            else store_tail(c, tail, accumulate ? (Vector)load_tail(c, tail) + sum : sum);
+            const i64 lanes = v == vectors - 1 ? tail : 0;
+            store_vector(c, lanes, accumulate ? load_vector(c, lanes) + sums[i][v] : sums[i][v]);
         }
     }
 }

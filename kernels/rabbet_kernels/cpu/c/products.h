@@ -1,8 +1,5 @@
 /* What the kernels of c = a @ b share. */
-#include "tails.h"
-
-#define LANES ((int)(VECTOR_BYTES / sizeof(T)))
-typedef T Vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(T))));
+#include "typed.h"
 
 enum { A, B, C };
 typedef struct { i64 size, stride[3]; } Axis;

@@ -4,12 +4,10 @@
    A block of tiles is transformed into 16 planes, each plane is multiplied as a matrix, and the
    results are transformed back, all within a thread's scratch. Arrays are contiguous and
    channels-last, with at least LANES channels and filters. */
-#include "kernel.h"
+#include "typed.h"
 
-#define LANES ((int)(VECTOR_BYTES / sizeof(T)))
 #define ROWS 6
 #define TALL_ROWS 16
-typedef T Vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(T))));
 #define AT(pointer) (*(Vector *)(pointer))
 
 /* The last vector of a row overlaps the one before it, and so stays within the row. */

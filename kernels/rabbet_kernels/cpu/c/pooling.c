@@ -1,12 +1,11 @@
-/* Pooling and depthwise convolution of contiguous, channels-last arrays of T, with gradients.
+/* Pooling of contiguous, channels-last arrays of T, with gradients.
    Each kernel takes one output row at a time and passes over it once per tap, so that the row
    stays in cache and padding is skipped, never stored. */
-#include "kernel.h"
+#include "typed.h"
 
-typedef T Wide __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(T))));
+/* These end a stretch. Masks are slower here, as each load would wait for the store before it. */
 typedef T Narrow __attribute__((vector_size(16), aligned(sizeof(T))));
 typedef T Single __attribute__((vector_size(sizeof(T))));
-#define LANES ((int)(VECTOR_BYTES / sizeof(T)))
 
 typedef struct { i64 input, output, size, stride, dilation, low, high; } Span;
 typedef struct { i64 first, count; } Reach;
@@ -19,37 +18,35 @@ typedef struct {
 } Geometry;
 
 /* What one tap does in one row: `pixels` stretches of `length` elements. Offsets count from the
-   start of the input, of the output row and of the kernel. */
-typedef struct { i64 input, output, weight, pixels, length, input_step; } Pass;
+   start of the input and of the output row. */
+typedef struct { i64 input, output, pixels, length, input_step; } Pass;
 
 INLINE i64 row_length(const Geometry *g) { return g->width.output * g->channels; }
-INLINE i64 tap_count(const Geometry *g) { return g->depth.size * g->height.size * g->width.size; }
 
 INLINE i64 position(const Span *span, i64 output, i64 tap) {
     return output * span->stride + tap * span->dilation - span->low;
 }
 
 /* The taps of one output row, in order. */
-typedef struct { i64 image, z, y, tap_z, tap_y, tap_x, tap; } Walk;
+typedef struct { i64 image, z, y, tap_z, tap_y, tap_x; } Walk;
 
 INLINE Walk start_walk(const Geometry *g, i64 row) {
     const i64 plane = row / g->height.output;
     return (Walk){plane / g->depth.output, plane % g->depth.output, row % g->height.output};
 }
 
-OUT_OF_LINE int next_pass(const Geometry *g, Walk *w, int weighted, Pass *pass) {
+OUT_OF_LINE int next_pass(const Geometry *g, Walk *w, Pass *pass) {
     while (w->tap_z < g->depth.size) {
         const i64 z = position(&g->depth, w->z, w->tap_z), y = position(&g->height, w->y, w->tap_y);
         const Reach reach = g->reach[w->tap_x];
-        const i64 x = position(&g->width, reach.first, w->tap_x), tap = w->tap++;
+        const i64 x = position(&g->width, reach.first, w->tap_x);
         if (++w->tap_x == g->width.size) w->tap_x = 0, w->tap_y++;
         if (w->tap_y == g->height.size) w->tap_y = 0, w->tap_z++;
         if (z < 0 || z >= g->depth.input || y < 0 || y >= g->height.input || !reach.count) continue;
         const i64 line = (w->image * g->depth.input + z) * g->height.input + y, c = g->channels;
-        *pass = (Pass){(line * g->width.input + x) * c, reach.first * c, tap * c,
-                       reach.count, c, g->width.stride * c};
+        *pass = (Pass){(line * g->width.input + x) * c, reach.first * c, reach.count, c, g->width.stride * c};
         /* One long stretch fills whole vectors even with three channels. */
-        if (g->width.stride == 1 && !weighted) pass->length *= pass->pixels, pass->pixels = 1;
+        if (g->width.stride == 1) pass->length *= pass->pixels, pass->pixels = 1;
         return 1;
     }
     return 0;
@@ -59,20 +56,20 @@ OUT_OF_LINE int next_pass(const Geometry *g, Walk *w, int weighted, Pass *pass) 
 #define EACH_VECTOR(length, ...)                                                \
     do {                                                                        \
         i64 c = 0;                                                              \
-        for (; c + LANES <= (length); c += LANES) { typedef Wide V; __VA_ARGS__; } \
+        for (; c + LANES <= (length); c += LANES) { typedef Vector V; __VA_ARGS__; } \
         for (; c + 16 / sizeof(T) <= (length); c += 16 / sizeof(T)) { typedef Narrow V; __VA_ARGS__; } \
         for (; c < (length); c++) { typedef Single V; __VA_ARGS__; }            \
     } while (0)
 #define AT(pointer) (*(V *)((pointer) + c))
 #define CHOOSE(mask, a, b) ((V)(((mask) & (__typeof__(mask))(a)) | (~(mask) & (__typeof__(mask))(b))))
 
-/* Runs a statement wherever a tap of `row` meets the input, with the offsets `in`, `out`, `tap`. */
-#define EACH_TAP(weighted, ...)                                                         \
+/* Runs a statement wherever a tap of `row` meets the input, with the offsets `in` and `out`. */
+#define EACH_TAP(...)                                                                   \
     do {                                                                                \
         Walk walk = start_walk(g, row);                                                 \
-        for (Pass found; next_pass(g, &walk, weighted, &found);) {                      \
+        for (Pass found; next_pass(g, &walk, &found);) {                                \
             const Pass p = found;                                                       \
-            i64 in = p.input, out = p.output, tap = p.weight;                           \
+            i64 in = p.input, out = p.output;                                           \
             for (i64 i = 0; i < p.pixels; i++, in += p.input_step, out += p.length)     \
                 EACH_VECTOR(p.length, __VA_ARGS__);                                     \
         }                                                                               \
@@ -118,7 +115,7 @@ WINDOW_KERNEL(average_pool) {
     EACH_ROW {
         T *x = OPERAND(0), *y = ROW_OF(1);
         fill(y, row_length(g), 0);
-        EACH_TAP(0, AT(y + out) += AT(x + in));
+        EACH_TAP(AT(y + out) += AT(x + in));
         divide_by_cells(g, row, y, y);
     }
 }
@@ -128,7 +125,7 @@ WINDOW_KERNEL(average_pool_grad) {
     clear_images(g, dx, task);
     EACH_ROW {
         divide_by_cells(g, row, share, ROW_OF(0));
-        EACH_TAP(0, AT(dx + in) += AT(share + out));
+        EACH_TAP(AT(dx + in) += AT(share + out));
     }
 }
 
@@ -136,7 +133,7 @@ WINDOW_KERNEL(max_pool) {
     EACH_ROW {
         T *x = OPERAND(0), *y = ROW_OF(1);
         fill(y, row_length(g), -__builtin_inf());
-        EACH_TAP(0, V v = AT(x + in), best = AT(y + out);
+        EACH_TAP(V v = AT(x + in), best = AT(y + out);
                  AT(y + out) = CHOOSE((v > best) | (v != v), v, best));
     }
 }
@@ -148,36 +145,9 @@ WINDOW_KERNEL(max_pool_grad) {
     EACH_ROW {
         T *y = ROW_OF(2);
         __builtin_memcpy(left, ROW_OF(0), row_length(g) * sizeof(T));
-        EACH_TAP(0, V v = AT(x + in), grad = AT(left + out);
+        EACH_TAP(V v = AT(x + in), grad = AT(left + out);
                  __auto_type wins = (v == AT(y + out)) | (v != v);
                  AT(dx + in) += CHOOSE(wins, grad, (V){0});
                  AT(left + out) = CHOOSE(wins, (V){0}, grad));
-    }
-}
-
-WINDOW_KERNEL(depthwise_conv) {
-    EACH_ROW {
-        T *x = OPERAND(0), *kernel = OPERAND(1), *y = ROW_OF(2);
-        fill(y, row_length(g), 0);
-        EACH_TAP(1, AT(y + out) += AT(x + in) * AT(kernel + tap));
-    }
-}
-
-WINDOW_KERNEL(depthwise_conv_input_grad) {
-    T *kernel = OPERAND(1), *dx = OPERAND(2);
-    clear_images(g, dx, task);
-    EACH_ROW {
-        T *grad = ROW_OF(0);
-        EACH_TAP(1, AT(dx + in) += AT(grad + out) * AT(kernel + tap));
-    }
-}
-
-/* Each task writes a partial sum of its own. */
-WINDOW_KERNEL(depthwise_conv_kernel_grad) {
-    T *x = OPERAND(0), *sums = OPERAND(2) + task * tap_count(g) * g->channels;
-    fill(sums, tap_count(g) * g->channels, 0);
-    EACH_ROW {
-        T *grad = ROW_OF(1);
-        EACH_TAP(1, AT(sums + tap) += AT(x + in) * AT(grad + out));
     }
 }

@@ -1,0 +1,16 @@
+/* Vectors of T, for the kernels that are compiled once for each element type. */
+#pragma once
+#include "tails.h"
+
+#define LANES ((int)(VECTOR_BYTES / sizeof(T)))
+typedef T Vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(T))));
+
+/* These touch only the first `tail` lanes, unless that is 0. */
+INLINE Vector load_vector(const T *p, i64 tail) {
+    return tail ? (Vector)load_tail(p, tail) : *(const Vector *)p;
+}
+
+INLINE void store_vector(T *p, i64 tail, Vector x) {
+    if (tail) store_tail(p, tail, x);
+    else *(Vector *)p = x;
+}
