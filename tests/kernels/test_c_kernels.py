@@ -283,3 +283,16 @@ def test_short_rows_are_joined_without_mixing_columns(shape):
     x, bias = normal(*shape), normal(shape[-1])
     y = np.maximum(x + bias, 0.5).reshape(-1, shape[-1])
     assert_close(on_c(function, x, bias), (y.reshape(shape), y.sum(0, "float64"), -y.min(0)))
+
+
+@pytest.mark.parametrize(
+    "shape", [(3, 700, 32, 2), (5, 401, 4, 11), (2, 70, 33, 16), (1, 99, 7, 97)]
+)
+def test_short_rows_are_joined_without_mixing_groups(shape):
+    def function(x, mean, scale):
+        y = (x - mean) * scale[::-1]
+        return y, y.sum((1, 3)), y.max((1, 3)), (y * x).sum((0, 1)), y.min((0, 2))
+
+    arrays = [normal(*s) for s in (shape, (shape[0], 1, shape[2], 1), shape[2:])]
+    expected = function(*(array.astype("float64") for array in arrays))
+    assert_close(on_c(function, *arrays), expected)

@@ -9,14 +9,15 @@ from rabbet_kernels.cpu.launch import TASK_ELEMENTS, Launch, divide_work
 from rabbet_kernels.cpu.loop_source import Access, Operand, loop_kernel
 from rabbet_kernels.dtypes import ITEMSIZE, Shape, reduction_identity
 from rabbet_kernels.expansion import ceil_div, combine_partials, without_broadcast
-from rabbet_kernels.memory import View, merge_axes
+from rabbet_kernels.memory import View, merge_axes, row_major_strides
 from rabbet_kernels.plan import Loop, Step
 
 _SLOW_OPS = frozenset(
     {"exp", "expm1", "log", "log1p", "erf", "sigmoid", "tanh", "power", "sin", "cos"}
 )
-_SHORT_ROW, _LONG_ROW = 4, 512
+_SHORT_ROW, _AMPLE_ROW, _LONG_ROW = 4, 128, 512
 _WIDEST_VECTOR = 16
+_SMALL_SHARE = 16
 _ENOUGH_TASKS = 8
 _ROW_GRANULE = 64  # Tasks that share a row meet on a vector and cache-line boundary.
 _MIN_PARTIAL_ITEMS = 128
@@ -64,37 +65,52 @@ def _access(row_stride: int, column_stride: int) -> Access:
     return Access.PER_ROW if row_stride else Access.FIXED
 
 
+def _rows_to_join(rows: int, columns: int, reduces: bool) -> int:
+    """Short rows waste lanes, or make each step of a sum wait for the one before."""
+    waits = reduces and columns <= 2 * _WIDEST_VECTOR
+    if columns > _AMPLE_ROW or not (columns % _WIDEST_VECTOR or waits):
+        return 1
+    lengths = [n * columns for n in range(1, _LONG_ROW // columns + 2) if rows % n == 0]
+    whole = (n for n in lengths if n >= _AMPLE_ROW and n % _WIDEST_VECTOR == 0)
+    return next(whole, lengths[-1]) // columns
+
+
 def _with_longer_rows(loop: Loop) -> list[Step]:
-    """Several short rows as one, so that few vectors are partial. Empty where that does not apply.
+    """Several short rows as one. Empty where that does not apply.
 
-    What is the same for each row is repeated first, and totals per column are folded afterwards.
+    An operand that does not run on from row to row must be small, as a bias or a group's mean is.
+    It is spread over a long row first or, if it is a total, folded from one afterwards.
     """
-    views = (*loop.reads, *loop.writes)
+    views, size = (*loop.reads, *loop.writes), math.prod(loop.shape)
     axes = merge_axes(zip(loop.shape, *(view.strides for view in views)))
-    if len(axes) != 2 or math.prod(loop.shape) < 4 * TASK_ELEMENTS:
+    if len(axes) < 2 or size < 4 * TASK_ELEMENTS:
         return []
-    (rows, *downs), (columns, *acrosses) = axes
-    layouts = list(zip(downs, acrosses))
-    times = max(n for n in range(1, _LONG_ROW // columns + 2) if rows % n == 0)
-    allowed = [(columns, 1), (0, 1)]
-    if columns % _WIDEST_VECTOR == 0 or 4 * columns > _LONG_ROW or times == 1:
-        return []
-    if not {*layouts[: len(loop.reads)]} <= {*allowed, (0, 0)} or not {
-        *layouts[len(loop.reads) :]
-    } <= {*allowed}:
+    (*outer, rows, columns), *layouts = zip(*axes)
+    times = _rows_to_join(rows, columns, any(result.reducer for result in loop.results))
+    if times == 1:
         return []
 
-    shape, longer = (rows // times, times * columns), []
+    shape, longer = (*outer, rows // times, times * columns), []
     before, after = list[Step](), list[Step]()
-    for i, (view, (down, across)) in enumerate(zip(views, layouts)):
-        if (down, across) == (0, 1):
-            line, view = view.restride((columns,), (1,)), View.fresh((times, columns), view.dtype)
-            if i < len(loop.reads):
-                before.append(Loop.copy(line.broadcast_to(view.shape), view))
-            else:
-                reducer = loop.results[i - len(loop.reads)].reducer
-                after.append(combine_partials(view, line, reducer or "add"))
-        longer.append(view.restride(shape, (down * times, across)))
+    for i, (view, (*far, down, across)) in enumerate(zip(views, layouts)):
+        if down == across * columns:
+            longer.append(view.restride(shape, (*far, down * times, across)))
+            continue
+        kept = [n if stride else 1 for n, stride in zip(shape, (*far, down))]
+        view = view.restride((*kept, times, columns), (*far, down * times, down, across))
+        if view.size * _SMALL_SHARE > size:
+            return []
+        spread = View.fresh(view.shape, view.dtype)
+        if i < len(loop.reads):
+            before.append(Loop.copy(view, spread))
+        else:
+            after.append(
+                combine_partials(spread, view, loop.results[i - len(loop.reads)].reducer or "add")
+            )
+        row_by_row = (*kept, times * columns)
+        longer.append(
+            spread.restride(row_by_row, row_major_strides(row_by_row)).broadcast_to(shape)
+        )
     reads, writes = tuple(longer[: len(loop.reads)]), tuple(longer[len(loop.reads) :])
     return [*before, *_launched(Loop(reads, writes, shape, loop.body, loop.results)), *after]
 
