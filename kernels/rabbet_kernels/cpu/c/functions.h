@@ -52,6 +52,16 @@ INLINE float32_v fused(float32_v a, float32_v b, float32_v c) {
 #endif
 }
 
+/* A NaN comes through. */
+INLINE float32_v between(float32_v x, float low, float high) {
+#if defined(__AVX__) && (VECTOR_BYTES < 64 || defined(__AVX512F__))
+    __asm__("vmaxps %0, %1, %0; vminps %0, %2, %0" : "+&v"(x) : "v"(FLOAT(low)), "v"(FLOAT(high)));
+    return x;
+#else
+    return select(float32, x > high, FLOAT(high), select(float32, x < low, FLOAT(low), x));
+#endif
+}
+
 /* The coefficients start with that of the highest power. */
 #define POLYNOMIAL(x, ...)                                                      \
     ({                                                                          \
@@ -71,26 +81,31 @@ INLINE float32_v with_sign_of(float32_v x, float32_v magnitude) {
 INLINE float32_v power_of_two(int32_v n) { return (float32_v)((n + 127) << 23); }
 
 /* exp x = 2^n * (1 + the result) */
-INLINE float32_v split_exp(float32_v x, float lowest, int32_v *n) {
-    x = select(float32, x > 89.0f, FLOAT(89), select(float32, x < lowest, FLOAT(lowest), x));
+INLINE float32_v split_exp(float32_v x, float lowest, float32_v *n) {
+    x = between(x, lowest, 89);
     float32_v shifted = fused(x, FLOAT(1.44269504f), FLOAT(0x1.8p23f));
-    float32_v whole = shifted - 0x1.8p23f; /* round(x / ln 2), as are the low bits of `shifted` */
+    float32_v whole = shifted - 0x1.8p23f; /* round(x / ln 2) */
     float32_v r = fused(whole, FLOAT(-LN2_LOW), fused(whole, FLOAT(-LN2_HIGH), x)), r2 = r * r;
     float32_v high = POLYNOMIAL(r, 0.00139461217f, 0.00836909873f, 0.0416662692f);
-    *n = (int32_v)shifted - 0x4b400000;
+    *n = whole;
     return fused(fused(high, r2, POLYNOMIAL(r, 0.166665166f, 0.5f)), r2, r);
 }
 
-/* Two factors, so that the result can overflow and underflow but the factors cannot. */
 INLINE float32_v exp_float32(float32_v x) {
-    int32_v n;
-    const float32_v rest = split_exp(x, -104, &n);
-    return (rest + 1.0f) * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
+    float32_v whole, y = split_exp(x, -104, &whole) + 1.0f;
+#if defined(__AVX512F__) && VECTOR_BYTES == 64
+    __asm__("vscalefps %1, %0, %0" : "+v"(y) : "v"(whole));
+    return y;
+#else
+    /* Two factors, so that the result can overflow and underflow but the factors cannot. */
+    const int32_v n = convert(int32, whole);
+    return y * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
+#endif
 }
 
 static inline float32_v expm1_float32(float32_v x) {
-    int32_v n;
-    const float32_v rest = split_exp(x, -20, &n), half = power_of_two(n - 1);
+    float32_v n;
+    const float32_v rest = split_exp(x, -20, &n), half = power_of_two(convert(int32, n) - 1);
     const float32_v result = 2.0f * fused(rest, half, half - 0.5f);
     return select(float32, fabs_float32(x) < 1e-20f, x, result);
 }
@@ -120,7 +135,7 @@ INLINE float32_v tanh_float32(float32_v x) {
 }
 
 INLINE float32_v erf_float32(float32_v x) {
-    float32_v a = fabs_float32(x), u = x * x, t = select(float32, a > 4.0f, FLOAT(3), a - 1.0f);
+    float32_v a = fabs_float32(x), u = x * x, t = between(a, 0, 4) - 1.0f;
     float32_v near = POLYNOMIAL(u, 7.88249711e-5f, -0.000801885499f, 0.00518931194f, -0.0268543288f,
                                 0.112835975f, -0.376126269f, 1.12837917f);
     float32_v log_erfc = POLYNOMIAL(t, 0.000153278281f, -0.00170857261f, 0.0097411331f, -0.0414192244f,
