@@ -125,6 +125,12 @@ def _contract(
     return reshape(matmul(a, b) if depth else a * b, [size[label] for label in labels]), labels
 
 
+def _is_reversed(left: Labels, right: Labels, output: Labels) -> bool:
+    """Whether a stack of products would come out transposed, and so be slow to read."""
+    is_stack = bool(set(left) & set(right) & set(output))
+    return is_stack and output[-1] in left and output[-1] not in right
+
+
 def einsum(subscripts: str, *operands: Any) -> Tensor:
     """Like NumPy's. Operands are contracted from left to right."""
     tensors = promote(*operands)
@@ -143,6 +149,7 @@ def einsum(subscripts: str, *operands: Any) -> Tensor:
     ]
     result = terms[0]
     for i, term in enumerate(terms[1:], start=2):
-        result = _contract(*result, *term, kept=set(output).union(*inputs[i:]))
+        a, b = (term, result) if _is_reversed(result[1], term[1], output) else (result, term)
+        result = _contract(*a, *b, kept=set(output).union(*inputs[i:]))
     x, labels = _sum_others(*result, set(output))
     return transpose(x, [labels.index(label) for label in output])

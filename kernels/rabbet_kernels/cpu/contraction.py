@@ -128,8 +128,10 @@ class Contractor:
         elif columns % lanes == 0 and (stride := _in_place(b, batch_rank, math.prod(rows), width)):
             b_layout = width, stride
 
+        is_interleaved = batch_rank == 1 and 0 < a.strides[0] < max(a.strides)
         args = [
-            *(columns, b.strides[-1], c.size, depth_block, *b_layout, part_depth, parts),
+            *(columns, b.strides[-1], c.size, depth_block, batch[0] if is_interleaved else 1),
+            *(*b_layout, part_depth, parts),
             *(*row_blocks, *column_blocks),
             *index_words(batch, a.strides, b.strides, c_strides),
             *index_words(rows, a.strides[batch_rank:], [0] * len(rows), c_strides[batch_rank:]),

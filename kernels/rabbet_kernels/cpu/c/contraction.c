@@ -13,6 +13,7 @@ typedef struct {
     i64 columns, b_column_stride; /* Columns are contiguous in c. */
     i64 c_part_stride;            /* Each part of a split depth writes a partial sum of its own. */
     i64 depth_block;
+    i64 interleaved; /* The batch's size if its items share cache lines, as groups do. Else 1. */
     i64 b_panel_stride, b_depth_stride; /* If not 0, b is read where it lies, and not packed. */
     Blocks parts, row_blocks, column_blocks;
     /* The Index of batch, of row and of depth follow. */
@@ -182,6 +183,7 @@ KERNEL(contract) {
     const Layout *layout = (const Layout *)args;
     const Index *batch = (const Index *)(layout + 1), *row = next_index(batch);
     const Index *depth = next_index(row);
+    const i64 neighbour = take_block((Blocks){1, layout->interleaved}, &task);
     const i64 first_column = take_block(layout->column_blocks, &task) * layout->column_blocks.size;
     const i64 first_row = take_block(layout->row_blocks, &task) * layout->row_blocks.size;
     const i64 part = take_block(layout->parts, &task);
@@ -189,7 +191,7 @@ KERNEL(contract) {
     const i64 rows = least(layout->row_blocks.size, row->size - first_row);
 
     i64 start[3];
-    batch_offsets(batch, task, start);
+    batch_offsets(batch, task + neighbour, start);
     const T *b = (const T *)operands[B] + start[B];
     T *c = (T *)operands[C] + start[C] + part * layout->c_part_stride + first_column;
 
