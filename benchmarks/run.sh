@@ -21,3 +21,4 @@ mkdir -p build
 "$RABBET_PYTHON" benchmarks/compare.py --json build/compare.json
 "$RABBET_PYTHON" benchmarks/chart.py build/compare.json docs/performance.svg
 "$RABBET_PYTHON" benchmarks/limits.py
+"$RABBET_PYTHON" benchmarks/compare.py --workloads benchmarks/other_workloads.py --json build/other.json

@@ -100,3 +100,26 @@ def test_a_stacked_cache_is_updated_in_place(loop, executor):
     assert_close(rabbet.jit(function)(cache), function(rabbet.tensor(cache)))
     (repeat,) = (step for step in plan_of(function, cache).steps if step.blocks)
     assert max(view.size for step in repeat.body for view in step.writes) <= cache[0].size
+
+
+def test_channels_first_images_are_not_transposed_between_convolutions(executor):
+    def function(x, kernel, bias):
+        for _ in range(2):
+            x = nn.relu(nn.conv(x, kernel, data_format="channels_first") + bias)
+        return x.max((2, 3))
+
+    args = normal(2, 5, 9, 8), normal(3, 3, 5, 5), normal(5, 1, 1)
+    assert_close(rabbet.jit(function, executor=executor)(*args), function(*args))
+    loops = [step for step in plan_of(function, *args).steps if step.is_pointwise]
+    images = [view for step in loops for view in (*step.reads, *step.writes) if view.size > 200]
+    assert images
+    assert all(view.is_contiguous or view.is_broadcast for view in images)
+
+
+def test_attention_scores_from_einsum_need_no_copy():
+    def scores(key, query):
+        return rabbet.einsum("aecd,abcd->acbe", key, query)
+
+    key, query = normal(2, 5, 3, 4), normal(2, 6, 3, 4)
+    assert_close(scores(key, query), np.einsum("aecd,abcd->acbe", key, query))
+    assert [step.kernel.name for step in plan_of(scores, key, query).steps] == ["contract"]

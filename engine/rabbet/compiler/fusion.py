@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from rabbet.compiler import layout
 from rabbet_kernels.device import Device
 from rabbet_kernels.dtypes import ITEMSIZE, Shape
 from rabbet_kernels.memory import Buffer, View
@@ -52,6 +53,7 @@ class Term:
     shape: Shape
     operands: Sequence[Operand]
     group: _Group
+    order: Shape | None  # Of its axes in memory, should it get any.
     view: View | None = None
 
 
@@ -70,7 +72,8 @@ class Schedule:
 
     def elementwise(self, op: str, dtype: str, shape: Shape, operands: Sequence[Operand]) -> Term:
         group, operands = self._join(_Group(shape, ops=1), operands)
-        return Term(op, dtype, shape, operands, group)
+        orders = (x.order if isinstance(x, Term) else layout.order_of(x) for x in operands)
+        return Term(op, dtype, shape, operands, group, layout.prevailing(orders))
 
     def reduce(self, reducer: str, operand: Operand, axes: Shape, target: View) -> None:
         group, (operand,) = self._join(_Group(operand.shape, axes, ops=1), [operand])
@@ -86,7 +89,7 @@ class Schedule:
         if isinstance(operand, View):
             return operand
         if operand.view is None:
-            operand.view = View.fresh(operand.shape, operand.dtype)
+            operand.view = layout.fresh_in(operand.order, operand.shape, operand.dtype)
             self._store(operand.group.find(), operand, operand.view)
         return operand.view
 
@@ -107,7 +110,7 @@ class Schedule:
         for item, layer in self._order:
             if isinstance(item, _Group) and not item.stores:
                 continue
-            step = _as_loop(item) if isinstance(item, _Group) else item
+            step = layout.in_memory_order(_as_loop(item)) if isinstance(item, _Group) else item
             if isinstance(step, Loop | Call):
                 step.work = describe(step, layer)
                 steps += self._device.specialize(step)
@@ -167,7 +170,7 @@ class Schedule:
             return self.view(term)
         imported = {x: self._import(x, group, depth + 1) for x in large if isinstance(x, Term)}
         operands = [imported[x] if isinstance(x, Term) else x for x in term.operands]
-        return Term(term.op, term.dtype, term.shape, operands, group)
+        return Term(term.op, term.dtype, term.shape, operands, group, term.order)
 
 
 def _as_loop(group: _Group) -> Loop:
