@@ -24,5 +24,7 @@ if [ ! -d "$arm" ]; then
         --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
         hypothesis ml_dtypes numpy optree pytest
 fi
+# The core has only NEON. On qemu 7.2's default one, NumPy's own matrix products come out wrong.
 CC="aarch64-linux-gnu-gcc -march=armv8-a" PYTHONPATH="engine:kernels:keras_backend:$arm/packages" \
-    qemu-aarch64 -L /usr/aarch64-linux-gnu "$arm/bin/python" -m pytest $tests "$in_process"
+    qemu-aarch64 -cpu cortex-a72 -L /usr/aarch64-linux-gnu \
+    "$arm/bin/python" -m pytest $tests "$in_process"
