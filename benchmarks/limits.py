@@ -6,9 +6,11 @@ Each comparison alternates its two sides within one run, since the machine may b
 """
 
 import os
+import resource
 import statistics
 import sys
 import time
+from timeit import timeit
 
 import numpy as np
 from children import in_child
@@ -99,8 +101,6 @@ def threads():
 
 
 def fitting(name, batch, steps, length=None):
-    import resource
-
     import keras
     from workloads import WORKLOADS, classifier
 
@@ -109,8 +109,20 @@ def fitting(name, batch, steps, length=None):
     if name == "lstm":
         model = classifier(keras.Sequential([keras.Input((None,), dtype="int32"), *model.layers]))
         x = np.resize(x, (len(x), length))
-    duration = seconds(lambda: model.fit(x, y, batch, verbose=0), 2)
-    return duration, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    model.fit(x, y, batch, verbose=0)
+    return lambda: model.fit(x, y, batch, verbose=0)
+
+
+def peak_memory(*size):
+    fitting(*size)()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def time_ratio(*sizes):
+    """Ten small epochs, then a large one. The machine's speed changes from second to second."""
+    small, large = (fitting(*size) for size in sizes)
+    pairs = [(timeit(small, number=10) / 10, timeit(large, number=1)) for _ in range(15)]
+    return statistics.median(long / short for short, long in pairs)
 
 
 def growth():
@@ -120,10 +132,10 @@ def growth():
         "LSTM length": (("lstm", 32, 2, 100), ("lstm", 32, 2, 1000)),
     }
     for name, sizes in cases.items():
-        small, large = alternating(*(lambda s=s: in_child(fitting, *s) for s in sizes), rounds=3)
+        small, large = (in_child(peak_memory, *size) for size in sizes)
         print(
-            f"ten times the {name:12}",
-            "costs {:.1f} x the time, {:.1f} x the memory".format(*large / small),
+            f"ten times the {name:12} costs {in_child(time_ratio, *sizes):.1f} x the time,",
+            f"{large / small:.1f} x the memory",
         )
 
 
