@@ -5,11 +5,14 @@
 Each comparison alternates its two sides within one run, since the machine may be noisy.
 """
 
+import functools
+import multiprocessing
 import os
 import resource
 import statistics
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from timeit import timeit
 
 import numpy as np
@@ -78,26 +81,55 @@ def rates():
         print(f"{name:40}{rate / 1e9:7.1f} GFLOP/s {rate / reference:6.0%}")
 
 
+@functools.cache
 def training(name):
-    import hashlib
-
     import keras
     from workloads import WORKLOADS
 
     keras.utils.set_random_seed(0)
     model, batches = WORKLOADS[name]()
-    for batch in batches[:2]:
-        model.train_on_batch(*batch)
-    digest = hashlib.sha256(b"".join(w.tobytes() for w in model.get_weights())).hexdigest()
-    return seconds(lambda: model.train_on_batch(*batches[0]), 2), digest
+    model.train_on_batch(*batches[1])
+    return model, batches[0]
+
+
+def step_seconds(name):
+    model, batch = training(name)
+    return timeit(lambda: model.train_on_batch(*batch), number=1)
+
+
+def weights(name):
+    return b"".join(w.tobytes() for w in training(name)[0].get_weights())
+
+
+def worker(count):
+    """A process that stays, so that it can take turns with others step by step."""
+    process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    process.submit(set_threads, count)
+    return process
+
+
+def set_threads(count):
+    os.environ["RABBET_NUM_THREADS"] = str(count)
 
 
 def threads():
-    for name in ("resnet20", "transformer"):
-        runs = [in_child(training, name, RABBET_NUM_THREADS=n) for _ in range(5) for n in "12"]
-        one, two = (statistics.median(s for s, _ in runs[i::2]) for i in range(2))
-        same = "identical" if len({digest for _, digest in runs}) == 1 else "DIFFERENT"
-        print(f"{name:12} two threads are {one / two:.2f} times as fast, with {same} weights")
+    """Two unrelated processes show how much of a second core the machine gives."""
+
+    def speed(name, *processes):
+        steps = [process.submit(step_seconds, name) for process in processes]
+        return sum(1 / step.result() for step in steps)
+
+    with worker(1) as one, worker(2) as two, worker(1) as left, worker(1) as right:
+        for name in ("resnet20", "transformer"):
+            turns = (two,), (one,), (left, right)
+            speeds = np.array([[speed(name, *turn) for turn in turns] for _ in range(150)])
+            threaded, _, unrelated = np.median(speeds / speeds[:, [1]], 0)
+            is_same = one.submit(weights, name).result() == two.submit(weights, name).result()
+            print(
+                f"{name:12} two threads are {threaded:.2f} times as fast, with",
+                f"{'identical' if is_same else 'DIFFERENT'} weights.",
+                f"Two processes do {unrelated:.2f} times the work",
+            )
 
 
 def fitting(name, batch, steps, length=None):
