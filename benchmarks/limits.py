@@ -103,9 +103,7 @@ def weights(name):
 
 def worker(count):
     """A process that stays, so that it can take turns with others step by step."""
-    process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-    process.submit(set_threads, count)
-    return process
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), set_threads, (count,))
 
 
 def set_threads(count):
