@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rabbet.autodiff import pull_back_through, spread
-from rabbet.control.staging import Layout, Tensors, as_scalar
+from rabbet.control.staging import Layout, Tensors, as_one_op, as_scalar
 from rabbet.graph import Graph
 from rabbet.primitive import Control, Gradients
 from rabbet.tensors import Spec, Tensor
@@ -34,7 +34,7 @@ def _switch_pullback(
     return spread(wanted, switch(inputs[0], backward))
 
 
-_switch = Control("switch", _switch_shape, pullback=_switch_pullback, run=_run_switch)
+_switch = Control("switch", _switch_shape, pullback=_switch_pullback, run=as_one_op(_run_switch))
 
 
 def _choose(op: str, index: Tensor, branches: Sequence[Callable[..., Any]], operands: Any) -> Any:

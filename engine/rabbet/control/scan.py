@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rabbet.autodiff import spread, with_gradient
+from rabbet.autodiff import pull_back_through, spread, with_gradient
 from rabbet.context import context
 from rabbet.control.scan_gradient import Scan, linearize
-from rabbet.control.staging import Body, Layout, Tensors, Turn, trace_body
+from rabbet.control.staging import Body, Layout, Tensors, Turn, as_one_op, trace_body
 from rabbet.errors import shape_error
 from rabbet.graph import Graph, Node, Value
 from rabbet.ops.creation import zeros
@@ -56,11 +56,14 @@ def _run_scan(*inputs: Tensor, **params: Any) -> list[Tensor]:
 def _scan_pullback(
     wanted: Sequence[bool], grads: Tensors, outputs: Tensors, inputs: Tensors, **params: Any
 ) -> Gradients:
+    if context.trace is None:  # Only a traced turn stands for all the others.
+        grads = pull_back_through(lambda given: _run_scan(*given, **params), wanted, grads, inputs)
+        return spread(wanted, grads)
     _, pullback = linearize(Scan(**params), inputs, wanted, scan_flat)
     return spread(wanted, pullback(grads))
 
 
-_scan = Control("scan", _scan_shape, pullback=_scan_pullback, run=_run_scan)
+_scan = Control("scan", _scan_shape, pullback=_scan_pullback, run=as_one_op(_run_scan))
 
 
 def _hoist_fixed_work(body: Body) -> Body:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import optree
 
+from rabbet.context import context
 from rabbet.errors import shape_error
 from rabbet.graph import Graph
 from rabbet.ops.creation import promote, tensor, zeros
@@ -47,6 +48,17 @@ class Layout:
                 raise shape_error(op, f"{what} must agree, but {model.spec} became {x.spec}.")
             tensors.append(x)
         return tensors
+
+
+def as_one_op(run: Callable[..., Tensors]) -> Callable[..., list[Tensor]]:
+    """The eager run of a branch or loop node. Tapes record the node, so they must see neither the
+    ops inside it nor, among its results, a tensor that they already know."""
+
+    def hidden(*inputs: Tensor, **params: Any) -> list[Tensor]:
+        with context.using(tapes=()):
+            return [Tensor.holding(y.storage) for y in run(*inputs, **params)]
+
+    return hidden
 
 
 def as_scalar(op: str, value: Any, dtype: str) -> Tensor:

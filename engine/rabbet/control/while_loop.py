@@ -8,7 +8,7 @@ from rabbet.autodiff import pull_back_through, spread
 from rabbet.context import context
 from rabbet.control.branches import cond
 from rabbet.control.scan import scan_flat
-from rabbet.control.staging import Layout, Tensors, as_scalar, trace_body
+from rabbet.control.staging import Layout, Tensors, as_one_op, as_scalar, trace_body
 from rabbet.errors import locate
 from rabbet.graph import Graph
 from rabbet.ops.creation import tensor
@@ -55,7 +55,7 @@ def _while_pullback(
     return spread(wanted, pull_back_through(bounded, wanted, grads, inputs))
 
 
-_while = Control("while_loop", _while_shape, pullback=_while_pullback, run=_run_while)
+_while = Control("while_loop", _while_shape, pullback=_while_pullback, run=as_one_op(_run_while))
 
 
 def while_loop(
