@@ -46,7 +46,7 @@ def in_float32(call: Call) -> list[Step]:
     def widen(views: tuple[View, ...]) -> tuple[View, ...]:
         return tuple(View.fresh(v.shape, "float32") if v.dtype in HALVES else v for v in views)
 
-    wide = Call(widen(call.reads), widen(call.writes), call.op, call.params)
+    wide = Call(widen(call.reads), widen(call.writes), call.op, call.params, call.invariant)
     before = [Loop.copy(a, b) for a, b in zip(call.reads, wide.reads) if a is not b]
     return [
         *before,

@@ -22,8 +22,6 @@ class Buffer:
     constant: Array | None = None
     home: tuple[Buffer, int] | None = None
     is_state: bool = False  # A variable's memory, which a failed run must leave as it was.
-    is_invariant: bool = False  # The same on every turn of the loop that is being lowered.
-    is_hoisted: bool = False  # Made from such a buffer, by a step that may run before the loop.
 
     def resolve(self) -> tuple[Buffer, int]:
         """The homeless buffer that holds this one, and the byte offset in it."""

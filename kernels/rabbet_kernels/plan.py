@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -92,6 +92,8 @@ class Call(Step):
 
     op: str
     params: Mapping[str, Any]
+    # The positions of the reads that no turn of the enclosing loop changes. It is only a hint.
+    invariant: Collection[int] = ()
 
     @property
     def may_fail(self) -> bool:

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from rabbet.compiler import layout
-from rabbet_kernels.device import Device
 from rabbet_kernels.dtypes import ITEMSIZE, Shape
 from rabbet_kernels.memory import Buffer, View
 from rabbet_kernels.plan import Call, Instruction, Loop, Result, Step, describe
@@ -61,8 +60,7 @@ Operand = Term | View
 
 
 class Schedule:
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self) -> None:
         self.layer = ""  # Of the op that is being added.
         self._order: list[tuple[Step | _Group, str]] = []
         self._open: dict[_Group, None] = {}
@@ -113,9 +111,7 @@ class Schedule:
             step = layout.in_memory_order(_as_loop(item)) if isinstance(item, _Group) else item
             if isinstance(step, Loop | Call):
                 step.work = describe(step, layer)
-                steps += self._device.specialize(step)
-            else:
-                steps.append(step)
+            steps.append(step)
         return steps
 
     def _store(self, group: _Group, value: Operand, to: View, reducer: str | None = None) -> None:

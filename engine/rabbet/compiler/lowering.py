@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 from rabbet.compiler.fusion import Operand, Schedule
+from rabbet.compiler.hoisting import hoist, mark_invariant_reads
 from rabbet.compiler.placement import deliver
 from rabbet.graph import Graph, Node, Value
 from rabbet.primitive import Assembly, Control, Elementwise, Movement, Reduction
@@ -15,9 +15,16 @@ from rabbet_kernels.plan import Branch, Call, Loop, Repeat, Step
 
 
 def lower(
-    graph: Graph, inputs: Sequence[View], targets: Sequence[View], device: Device
+    graph: Graph,
+    inputs: Sequence[View],
+    targets: Sequence[View],
+    device: Device,
+    moving: Collection[Buffer] = (),
 ) -> list[Step]:
-    """Steps that compute `graph` from `inputs` into contiguous `targets`, which may be inputs."""
+    """Steps that compute `graph` from `inputs` into contiguous `targets`, which may be inputs.
+
+    For a body whose invariant steps will be hoisted, `moving` has what changes from turn to turn.
+    """
     lowering = _Lowering(device, dict(zip(graph.inputs, inputs, strict=True)))
     for node in graph.nodes:
         lowering.add(node)
@@ -28,27 +35,23 @@ def lower(
     for value, target in zip(graph.outputs, targets, strict=True):
         if target.size and lowering.operand(value) != target:
             moves.append((lowering.own_buffer(value, taken), target))
-    return deliver(lowering.schedule.finish(), moves, device)
+    scheduled = lowering.schedule.finish()
+    if moving:
+        mark_invariant_reads(scheduled, moving)
+    steps: list[Step] = []
+    for step in scheduled:
+        steps += device.specialize(step) if isinstance(step, Loop | Call) else [step]
+    return deliver(steps, moves, device)
 
 
 def _fresh(value: Value | Operand) -> View:
     return View.fresh(value.shape, value.dtype)
 
 
-@contextlib.contextmanager
-def _invariant(views: Sequence[View]) -> Iterator[None]:
-    marked = [view.buffer for view in views if not view.buffer.is_invariant]
-    for buffer in marked:
-        buffer.is_invariant = True
-    yield
-    for buffer in marked:
-        buffer.is_invariant = False
-
-
 class _Lowering:
     def __init__(self, device: Device, inputs: dict[Value, View]) -> None:
         self.device = device
-        self.schedule = Schedule(device)
+        self.schedule = Schedule()
         self._operands: dict[Value, Operand] = dict(inputs.items())
 
     def operand(self, value: Value) -> Operand:
@@ -135,13 +138,15 @@ class _Lowering:
 
         xs, ys = [cursor(x) for x in rest[:scanned]], [cursor(y) for y in stacks]
         inputs = [*carry, *(x.item for x in xs), *rest[scanned:]]
-        with _invariant(rest[scanned:] if length > 1 else ()):
-            body = lower(node.subgraphs[0], inputs, [*carry, *(y.item for y in ys)], self.device)
-        hoisted = [step for step in body if step.writes and step.writes[0].buffer.is_hoisted]
-        for step in hoisted:
-            step.writes[0].buffer.is_hoisted = False  # An outer loop may change its source.
+        targets = [*carry, *(y.item for y in ys)]
+        moving = [*(view.buffer for view in carry), *xs, *ys] if length > 1 else []
+        body = lower(node.subgraphs[0], inputs, targets, self.device, moving)
+        before, body = hoist(body, moving) if moving else ([], body)
+        for step in before:
             self.schedule.append(step)
-            body.remove(step)
-        reads = (*carry, *rest, *(step.writes[0] for step in hoisted))
+        # What the loop reads stays alive until its last turn.
+        needed = {view.buffer for step in body for view in step.reads}
+        prepared = (view for step in before for view in step.writes if view.buffer in needed)
+        reads = (*carry, *rest, *prepared)
         self.schedule.append(Repeat(reads, (*carry, *stacks), body, length, (*xs, *ys)))
         return [*carry, *stacks]

@@ -48,11 +48,6 @@ def _blocks(
     return even_blocks(rows, down, _TILE_ROWS), even_blocks(columns, across, tile_columns)
 
 
-def _is_packed_once(b: View) -> bool:
-    """Whether `b` is a matrix that every turn of a loop multiplies by."""
-    return b.buffer.is_invariant and len(b.shape) == 2
-
-
 def _in_place(b: View, batch_rank: int, rows: int, width: int) -> int:
     """The stride of the depth, if `b` is better read where it lies than packed. Otherwise 0."""
     depths = merge_axes(zip(b.shape[batch_rank:-1], b.strides[batch_rank:]))
@@ -74,7 +69,6 @@ def _packed(b: View, width: int, steps: list[Step]) -> View:
         source, last = (view.narrow(0, whole, 1) for view in (panels, packed))
         steps.append(Loop.copy(source.narrow(2, 0, rest), last.narrow(2, 0, rest)))
         steps.append(Loop.fill(last.narrow(2, rest, width - rest), 0))
-    packed.buffer.is_hoisted = True
     return packed
 
 
@@ -88,15 +82,18 @@ class Contractor:
         (a, b), (c,) = call.reads, call.writes
         batch_rank = len(c.shape) - 2
         flipped = (view.transpose((*range(batch_rank), -1, -2)) for view in (b, a, c))
+        pack_ahead = 1 in call.invariant and batch_rank == 0
         return (
-            (not _is_packed_once(b) and thin.few_rows(a, b, c))
+            (not pack_ahead and thin.few_rows(a, b, c))
             or (c.shape[-1] == 1 and thin.few_rows(*flipped))
-            or self.contract(a, b, c, batch_rank, depth_rank=1)
+            or self.contract(a, b, c, batch_rank, depth_rank=1, pack_ahead=pack_ahead)
         )
 
-    def contract(self, a: View, b: View, c: View, batch_rank: int, depth_rank: int) -> list[Step]:
+    def contract(
+        self, a: View, b: View, c: View, batch_rank: int, depth_rank: int, pack_ahead: bool = False
+    ) -> list[Step]:
         """a is (*batch, *rows, *depths), b is (*batch, *depths, columns) and c is (*batch, *rows,
-        columns), with contiguous columns."""
+        columns), with contiguous columns. With `pack_ahead`, earlier steps pack the matrix b."""
         if narrow := thin.few_columns(a, b, c, batch_rank, self.vector_bytes):
             return narrow
         batch, depths = c.shape[:batch_rank], b.shape[batch_rank:-1]
@@ -119,7 +116,7 @@ class Contractor:
         row_blocks, column_blocks = _blocks(math.prod(rows), columns, width, most_columns, tasks)
 
         read, b_layout = b, (0, 0)
-        if _is_packed_once(b):
+        if pack_ahead:
             read, b_layout = _packed(b, width, steps), (depth * width, width)
             down = max(row_blocks[1], min(self.threads, tasks))
             if math.prod(rows) >= down * _FEW_ROWS and b.size <= 2 * _SQUARE_BLOCK**2:
