@@ -63,3 +63,24 @@ def test_a_model_saved_there_trains_on_here_without_it(backend, tmp_path):
     run_python(WITHOUT_FRAMEWORKS + start + here + finish, tmp_path)
     found, expected = (dict(np.load(tmp_path / f"{name}.npz")) for name in ("rabbet", backend))
     assert_close(found, expected, 1e-4)
+
+
+def test_training_imports_neither(tmp_path):
+    script = """
+        import sys
+        import keras, keras_rabbet, numpy as np
+
+        class Head(keras.layers.Layer):
+            def call(self, x):
+                return x[:, -1]
+
+        stack = [keras.layers.Lambda(lambda x: x[:, :3]), keras.layers.Dense(2)]
+        model = keras.Sequential([keras.Input((None, 2)), *stack, Head()])
+        model.compile("adam", "mse", metrics=["mae"], run_eagerly=True)
+        x, y = np.ones((4, 5, 2)), np.ones((4, 2))
+        model.fit(x, y, validation_split=0.5)
+        model.compile("adam", "mse")
+        model.fit(x, y), model.evaluate(x, y), model.predict(x), keras_rabbet.check(model, x, y)
+        assert not {"tensorflow", "torch"} & set(sys.modules)
+    """
+    run_python(script, tmp_path, RABBET_EXECUTOR="numpy")

@@ -36,7 +36,7 @@ def _as_keras_tensor(first: Any, second: Any) -> Any:
     if not hasattr(first, "__rabbet_tensor__"):
         return first
     return KerasTensor(
-        [a if a == b else None for a, b in zip(first.shape, second.shape)], first.dtype
+        tuple(a if a == b else None for a, b in zip(first.shape, second.shape)), first.dtype
     )
 
 
