@@ -40,7 +40,9 @@ def suits(call: Call) -> bool:
 
 
 class _Layout:
-    def __init__(self, contractor: Contractor, x: View, y: View, pads: list[int]) -> None:
+    def __init__(
+        self, contractor: Contractor, x: View, kernel: View, y: View, pads: list[int]
+    ) -> None:
         self._vectors = contractor.vector_registers // 8
         widest = self._vectors * contractor.vector_bytes // 4
         # A panel wider than the filters would use only some of the cache's sets.
@@ -50,32 +52,40 @@ class _Layout:
         down, across = _tiles(y)
         self.tiles = y.shape[0] * down * across
         self._words = [*x.shape[1:], *y.shape[1:], *pads, down, across, self.tiles]
+        self._kernel_strides = kernel.strides
         self.block = next(tiles for most, tiles in _BLOCKS if x.shape[3] <= most)
 
     def launch(
-        self, name: str, reads: tuple[View, ...], out: View, tasks: int, *per_task: int
+        self,
+        name: str,
+        reads: tuple[View, ...],
+        writes: tuple[View, ...],
+        tasks: int,
+        *per_task: int,
     ) -> Launch:
         """`per_task` is the tiles and the panels."""
         tiles, panels = per_task or (0, 0)
         args = [*self._words, tiles, self.block, self.panel, self.panels, panels, self.weights[2]]
         macros = {"TILE_VECTORS": self._vectors, "MAX_CHANNELS": _CHANNELS[-1]}
-        kernel = library_kernel("winograd.c", name, "float32", **macros)
-        return Launch(reads, (out,), kernel, [*args, *reads[0].strides[:4]], tasks)
+        kernel = library_kernel("winograd.c", name, "float32", **macros, MAX_BLOCK=_BLOCKS[0][1])
+        return Launch(reads, writes, kernel, [*args, *self._kernel_strides], tasks)
 
 
 def _convolve(
     contractor: Contractor, x: View, kernel: View, y: View, pads: list[int]
 ) -> list[Step]:
     steps: list[Step] = []
-    (x,), layout = contiguous([x], steps), _Layout(contractor, x, y, pads)
+    (x,) = contiguous([x], steps)
     if kernel.strides[-1] != 1:
         (kernel,) = contiguous([kernel], steps)
-    weights = View.fresh(layout.weights, "float32")
+    layout = _Layout(contractor, x, kernel, y, pads)
+    prepared = View.fresh(layout.weights, "float32"), View.fresh((layout.panels,), "int32")
     per_task = ceil_div(ceil_div(layout.tiles, 8 * contractor.threads), layout.block) * layout.block
+    tasks = ceil_div(layout.tiles, per_task)
     return [
         *steps,
-        layout.launch("transform_kernel", (kernel,), weights, layout.panels),
-        layout.launch("convolve", (x, weights), y, ceil_div(layout.tiles, per_task), per_task, 0),
+        layout.launch("transform_kernel", (kernel,), prepared, layout.panels),
+        layout.launch("convolve", (x, kernel, *prepared), (y,), tasks, per_task, 0),
     ]
 
 
@@ -94,16 +104,17 @@ def conv_input_grad(contractor: Contractor, call: Call) -> list[Step]:
 def conv_kernel_grad(contractor: Contractor, call: Call) -> list[Step]:
     steps: list[Step] = []
     (x, grad), (out,) = contiguous(call.reads, steps), call.writes
-    layout = _Layout(contractor, x, grad, [span.low for span in call.params["window"]])
+    layout = _Layout(contractor, x, out, grad, [span.low for span in call.params["window"]])
     # As in every sum, the parts follow from the shape alone.
     most = min(_MAX_PARTIAL_ELEMENTS // (2 * out.size), layout.tiles // _MIN_TILES, _MAX_PARTS)
     per_task = ceil_div(layout.tiles, 1 << max(most, 1).bit_length() - 1)
     parts = ceil_div(layout.tiles, per_task)
     panels = _COLUMNS_PER_TASK // layout.panel
-    partials = View.fresh((parts, *layout.weights), "float32")
+    is_direct = View.fresh((parts, layout.panels), "int32")
+    partials = View.fresh((parts, *layout.weights), "float32"), is_direct
     tasks = parts * ceil_div(layout.panels, panels)
     return [
         *steps,
         layout.launch("correlate", (x, grad), partials, tasks, per_task, panels),
-        layout.launch("restore_kernel", (partials,), out, layout.rows, per_task, panels),
+        layout.launch("restore_kernel", partials, (out,), layout.rows, per_task, panels),
     ]
