@@ -9,14 +9,16 @@ from rabbet_kernels.dtypes import Array
 from rabbet_kernels.errors import BoundsError
 
 
-def check_index(x: Array, *, size: int, lowest: int, complaint: tuple[str, str]) -> Array:
+def check_index(
+    x: Array, *, size: int, lowest: int, complaint: tuple[str, str], error: type = BoundsError
+) -> Array:
     """`x` as positions in `range(size)`. An error puts the bad value inside `complaint`."""
     exact = x.astype(np.float64)
     valid = (exact > lowest - 1) & (exact < size)
     if not valid.all():
         value = x[~valid].flat[0].item()
         shown = int(value) if float(value).is_integer() else value
-        raise BoundsError(str(shown).join(complaint))
+        raise error(str(shown).join(complaint))
     positions = x.astype(np.int64)
     return np.where(positions < 0, positions + size, positions)
 
