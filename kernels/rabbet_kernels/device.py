@@ -13,9 +13,10 @@ from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 import numpy as np
 
 from rabbet_kernels import expressions
-from rabbet_kernels.dtypes import HALVES, Array, Shape
-from rabbet_kernels.expansion import in_float32
+from rabbet_kernels.dtypes import HALVES, Array, Shape, compute_dtype, sum_dtype
+from rabbet_kernels.expansion import widened
 from rabbet_kernels.plan import Call, KernelStep, Loop, Plan, Result, Step
+from rabbet_kernels.window import tap_count
 
 # Held for any use of a device: its programs share an arena, and write variables in place.
 device_lock = threading.RLock()
@@ -161,7 +162,11 @@ class Device(ABC):
         # Empty operands are rare and cost nothing on NumPy, so no kernel needs to handle them.
         if call.op not in self.kernels or any(view.size == 0 for view in call.reads):
             return [call]
-        dtypes, expand = self.kernels[call.op]
-        if call.reads[0].dtype in dtypes:
+        (dtypes, expand), dtype = self.kernels[call.op], call.reads[0].dtype
+        if call.op in ("average_pool", "average_pool_grad"):  # Their kernels add tap after tap.
+            total = sum_dtype(dtype, tap_count(call.params["window"]))
+            if total != compute_dtype(dtype):
+                return widened(call, total)
+        if dtype in dtypes:
             return expand(call)
-        return in_float32(call) if call.reads[0].dtype in HALVES else [call]
+        return widened(call, "float32") if dtype in HALVES else [call]

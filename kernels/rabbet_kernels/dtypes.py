@@ -17,6 +17,9 @@ FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 NARROW_FLOATS = HALVES + FLOAT8
 FLOATS = ("float32", "float64", *NARROW_FLOATS)
 COMPLEX = ("complex64", "complex128")
+# The additions in a row that float32 takes without drifting by much more than 1e-5. A longer sum is
+# split into parts, or gets a wider total.
+LONG_SUM = 1024
 
 NUMPY: dict[str, np.dtype[Any]] = {
     name: np.dtype(getattr(ml_dtypes, name, name))
@@ -29,6 +32,12 @@ ITEMSIZE = {name: dtype.itemsize for name, dtype in NUMPY.items()}
 def compute_dtype(dtype: str) -> str:
     """The dtype in which arithmetic on `dtype` is carried out."""
     return "float32" if dtype in NARROW_FLOATS else dtype
+
+
+def sum_dtype(dtype: str, terms: int) -> str:
+    """The dtype of a total to which so many `terms` are added, one after another."""
+    wider = {"float32": "float64", "complex64": "complex128"} if terms > LONG_SUM else {}
+    return wider.get(compute_dtype(dtype), compute_dtype(dtype))
 
 
 def reduction_identity(reducer: str, dtype: str) -> float:

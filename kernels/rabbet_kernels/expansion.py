@@ -40,11 +40,12 @@ def combine_partials(partials: View, target: View, reducer: str = "add") -> Loop
     return Loop((partials,), (spread,), partials.shape, (), (Result(0, reducer),))
 
 
-def in_float32(call: Call) -> list[Step]:
-    """`call` on float32 copies of its half-precision operands."""
+def widened(call: Call, dtype: str) -> list[Step]:
+    """`call` on copies in `dtype` of its operands, where those are narrower floats."""
 
     def widen(views: tuple[View, ...]) -> tuple[View, ...]:
-        return tuple(View.fresh(v.shape, "float32") if v.dtype in HALVES else v for v in views)
+        narrower = {*HALVES, "float32"} - {dtype}
+        return tuple(View.fresh(v.shape, dtype) if v.dtype in narrower else v for v in views)
 
     wide = Call(widen(call.reads), widen(call.writes), call.op, call.params, call.invariant)
     before = [Loop.copy(a, b) for a, b in zip(call.reads, wide.reads) if a is not b]

@@ -1,5 +1,6 @@
 """Where a sliding window lies on its input, with every padding convention already resolved."""
 
+import math
 from typing import NamedTuple, TypeAlias
 
 
@@ -44,6 +45,10 @@ Window: TypeAlias = tuple[Span, ...]
 
 
 _UNIT_SPAN = Span(input=1, output=1, size=1, stride=1, dilation=1, low=0, high=0)
+
+
+def tap_count(window: Window) -> int:
+    return math.prod(span.size for span in window)
 
 
 def in_three_dimensions(window: Window) -> Window:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rabbet_kernels.cpu import thin
 from rabbet_kernels.cpu.launch import Launch, even_blocks, index_words, library_kernel
-from rabbet_kernels.dtypes import ITEMSIZE, Shape
+from rabbet_kernels.dtypes import ITEMSIZE, LONG_SUM, Shape
 from rabbet_kernels.expansion import ceil_div, combine_partials
 from rabbet_kernels.memory import View, merge_axes, row_major_strides
 from rabbet_kernels.plan import Call, Loop, Step
@@ -99,6 +99,7 @@ class Contractor:
         batch, depths = c.shape[:batch_rank], b.shape[batch_rank:-1]
         depth = math.prod(depths)
         most_parts = min(depth // _MAX_DEPTH_BLOCK, _MAX_PARTS, _MAX_PARTIAL_ELEMENTS // c.size)
+        most_parts = max(most_parts, 2 * depth // (LONG_SUM * _SQUARE_BLOCK))
         part_depth, parts = even_blocks(depth, 1 << max(most_parts, 1).bit_length() - 1)
         target, after = c, list[Loop]()
         if parts > 1:

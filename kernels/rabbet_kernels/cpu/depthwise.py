@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from rabbet_kernels.cpu.contraction import Contractor
 from rabbet_kernels.cpu.convolution import Phase, phases
 from rabbet_kernels.cpu.launch import Launch, divide_work, even_blocks, library_kernel
+from rabbet_kernels.dtypes import LONG_SUM
 from rabbet_kernels.expansion import by_group, ceil_div, combine_partials, contiguous
 from rabbet_kernels.memory import View
 from rabbet_kernels.plan import Call, Loop, Step
@@ -60,7 +61,7 @@ def _divided(pixels: View, window: Window) -> tuple[int, int, int]:
 
 
 def _launch(name: str, reads: tuple[View, ...], out: View, args: list[int], tasks: int) -> Launch:
-    kernel = library_kernel("depthwise.c", name, out.dtype, MAX_TAPS=_MAX_TAPS)
+    kernel = library_kernel("depthwise.c", name, out.dtype, MAX_TAPS=_MAX_TAPS, LONG_SUM=LONG_SUM)
     return Launch(reads, (out,), kernel, args, tasks)
 
 
@@ -106,7 +107,7 @@ def conv_kernel_grad(_contractor: Contractor, call: Call) -> list[Step]:
     rows, _, tasks = _divided(reads[1], window)
     worth_adding = ceil_div(reads[1].size, 2 * dk.size)  # Partial sums stay smaller than the data.
     chunk, tasks = even_blocks(rows, min(tasks, worth_adding, _MAX_PARTIAL_SUMS))
-    partials = View.fresh((tasks, *dk.shape), dk.dtype)
+    partials = View.fresh((2 * tasks, *dk.shape), dk.dtype)
     args = [rows, chunk, *_layout(window, dk.shape[-1], is_backward=False)]
     launch = _launch("depthwise_kernel_grad", reads, partials, args, tasks)
     return [*steps, launch, combine_partials(partials, dk)]

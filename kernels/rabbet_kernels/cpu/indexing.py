@@ -1,15 +1,22 @@
-"""Launches of indexing.c and random.c."""
+"""Launches of indexing.c, long_sums.c and random.c."""
 
 from rabbet_kernels.cpu.launch import (
     TASK_ELEMENTS,
+    Kernel,
     Launch,
     divide_work,
     library_kernel,
 )
-from rabbet_kernels.dtypes import ITEMSIZE
+from rabbet_kernels.dtypes import ITEMSIZE, sum_dtype
 from rabbet_kernels.expansion import around, ceil_div, contiguous
 from rabbet_kernels.memory import View
 from rabbet_kernels.plan import Call, Loop, Step
+
+_BUSY = 256  # The updates after which a row of a long scatter gets wide totals.
+
+
+def _long_sum(name: str) -> Kernel:
+    return library_kernel("long_sums.c", name, "float32", BUSY=_BUSY)
 
 
 def check_index(call: Call) -> list[Step]:
@@ -41,8 +48,11 @@ def scatter(call: Call) -> list[Step]:
     chunk, tasks = divide_work(outer, positions.size * inner)
     name = "scatter_add" if call.params["add"] else "scatter_set"
     kernel = library_kernel("indexing.c", name, out.dtype)
-    args = [outer, size, inner, positions.size, chunk]
-    return [*steps, Launch((positions, updates), call.writes, kernel, args, tasks)]
+    args, writes = [outer, size, inner, positions.size, chunk], call.writes
+    if call.params["add"] and sum_dtype(out.dtype, positions.size) != out.dtype:
+        kernel = _long_sum("long_scatter_add")
+        writes = out, View.fresh((tasks, positions.size // _BUSY, inner), "float64")
+    return [*steps, Launch((positions, updates), writes, kernel, args, tasks)]
 
 
 def cumsum(call: Call) -> list[Step]:
@@ -51,6 +61,8 @@ def cumsum(call: Call) -> list[Step]:
     outer, size, inner = around(x, call.params["axis"])
     chunk, tasks = divide_work(outer, size * inner)
     kernel = library_kernel("indexing.c", "cumsum", x.dtype)
+    if sum_dtype(x.dtype, size) != x.dtype:
+        kernel = _long_sum("long_cumsum")
     return [*steps, Launch((x,), call.writes, kernel, [outer, size, inner, 0, chunk], tasks)]
 
 

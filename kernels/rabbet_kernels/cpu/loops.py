@@ -49,6 +49,8 @@ def _split(sizes: list[int], reduced: list[int], cost: int) -> tuple[int, int]:
     is_tall = outermost in reduced and items >= 4 * _MIN_PARTIAL_ITEMS
     in_parts = is_tall or items > _LONG_SUM or not kept
     axis = max(reduced if in_parts else kept, key=lambda a: (min(sizes[a], _ENOUGH_TASKS), -a))
+    if in_parts and items // sizes[axis] > _LONG_SUM:
+        axis = max(reduced, key=sizes.__getitem__)
     if in_parts:
         per_task = ceil_div(TASK_ELEMENTS * sizes[axis], total)
         chunk = max(per_task, ceil_div(_MIN_PARTIAL_ITEMS * sizes[axis], items))

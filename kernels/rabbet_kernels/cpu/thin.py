@@ -3,7 +3,7 @@
 import math
 
 from rabbet_kernels.cpu.launch import Launch, even_blocks, index_words, library_kernel
-from rabbet_kernels.dtypes import ITEMSIZE
+from rabbet_kernels.dtypes import ITEMSIZE, LONG_SUM
 from rabbet_kernels.expansion import ceil_div, combine_partials, contiguous
 from rabbet_kernels.memory import View, merge_axes
 from rabbet_kernels.plan import Step
@@ -12,8 +12,8 @@ from rabbet_kernels.plan import Step
 _THIN_ELEMENTS, _THIN_RUN, _THIN_ROWS, _THIN_COLUMNS = 1 << 17, 64, 8, 4096
 _DOT_ROWS, _MAX_PARTS = 12, 64
 _NARROW_COLUMNS = 4
-# narrow.c adds up a vector for each result, and never splits a sum.
-_NARROW_DEPTHS = range(32, 1 << 14)
+_LONG_DOT = 16 * LONG_SUM  # For a sum that the lanes of a vector share.
+_NARROW_DEPTHS = range(32, _LONG_DOT)  # narrow.c never splits a sum.
 _NARROW_ROWS = 64  # Fewer do not repay transposing b.
 
 
@@ -26,10 +26,12 @@ def few_rows(a: View, b: View, c: View) -> list[Step]:
     if rows <= _THIN_ROWS and b.strides[-1] == 1 and columns >= _THIN_RUN:
         name, b_stride = "sum_of_rows", b.strides[-2]
         column_blocks = _THIN_COLUMNS, ceil_div(columns, _THIN_COLUMNS)
-        parts = even_blocks(depth, min(ceil_div(tasks, column_blocks[1]), 8), 8)
+        to_share = min(ceil_div(tasks, column_blocks[1]), 8)
+        parts = even_blocks(depth, max(to_share, ceil_div(depth, LONG_SUM)), 8)
     elif rows <= _DOT_ROWS and a.strides[-1] == b.strides[-2] == 1 and depth >= _THIN_RUN:
         name, b_stride = "dot_products", b.strides[-1]
-        parts, column_blocks = (depth, 1), even_blocks(columns, tasks, 8)
+        parts = even_blocks(depth, ceil_div(depth, _LONG_DOT), 16)
+        column_blocks = even_blocks(columns, ceil_div(tasks, parts[1]), 8)
     else:
         return []
     target = View.fresh((parts[1], *c.shape), c.dtype) if parts[1] > 1 else c

@@ -2,6 +2,7 @@
 
 from rabbet_kernels.cpu.contraction import Contractor
 from rabbet_kernels.cpu.launch import Launch, library_kernel
+from rabbet_kernels.dtypes import LONG_SUM
 from rabbet_kernels.expansion import ceil_div, contiguous
 from rabbet_kernels.memory import View
 from rabbet_kernels.plan import Call, Step
@@ -108,6 +109,7 @@ def conv_kernel_grad(contractor: Contractor, call: Call) -> list[Step]:
     # As in every sum, the parts follow from the shape alone.
     most = min(_MAX_PARTIAL_ELEMENTS // (2 * out.size), layout.tiles // _MIN_TILES, _MAX_PARTS)
     per_task = ceil_div(layout.tiles, 1 << max(most, 1).bit_length() - 1)
+    per_task = min(per_task, LONG_SUM * layout.block)
     parts = ceil_div(layout.tiles, per_task)
     panels = _COLUMNS_PER_TASK // layout.panel
     is_direct = View.fresh((parts, layout.panels), "int32")

@@ -2,7 +2,7 @@
 
 from rabbet_kernels.cuda.launch import Library
 from rabbet_kernels.cuda.status import Status
-from rabbet_kernels.dtypes import ITEMSIZE
+from rabbet_kernels.dtypes import ITEMSIZE, sum_dtype
 from rabbet_kernels.expansion import around, ceil_div, contiguous
 from rabbet_kernels.memory import View
 from rabbet_kernels.plan import Call, Loop, Step
@@ -43,7 +43,8 @@ def scatter(call: Call) -> list[Step]:
     order = View.fresh((positions.size,), "int32")
     steps += _sort(positions.restride(order.shape, order.strides), order)
     words = [*around(out, call.params["axis"]), positions.size]
-    function = f"scatter<{str(call.params['add']).lower()}>"
+    add = call.params["add"]
+    function = f"scatter<{str(add).lower()}, {sum_dtype(out.dtype, add * positions.size)}_v>"
     return [
         *steps,
         _launch(function, [positions, order, updates], [out], "Axis", words, updates.size),
@@ -54,9 +55,10 @@ def cumsum(call: Call) -> list[Step]:
     steps: list[Step] = []
     (x,) = contiguous(call.reads, steps)
     outer, size, inner = around(x, call.params["axis"])
+    function = f"cumsum<{sum_dtype(x.dtype, size)}_v>"
     return [
         *steps,
-        _launch("cumsum", [x], call.writes, "Axis", [outer, size, inner, 0], outer * inner),
+        _launch(function, [x], call.writes, "Axis", [outer, size, inner, 0], outer * inner),
     ]
 
 

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rabbet_kernels.cuda.launch import Library
-from rabbet_kernels.dtypes import INTEGERS
-from rabbet_kernels.expansion import contiguous
+from rabbet_kernels.dtypes import INTEGERS, LONG_SUM, compute_dtype
+from rabbet_kernels.expansion import ceil_div, combine_partials, contiguous
 from rabbet_kernels.memory import View, merge_axes
-from rabbet_kernels.plan import Call, Step
+from rabbet_kernels.plan import Call, Loop, Step
 
 _MAX_SIZE = (1 << 31) - 1  # cuBLAS counts in 32 bits.
+_MAX_DEPTH = 16 * LONG_SUM  # cuBLAS does not say in which order it adds.
 
 
 class Matrices(NamedTuple):
@@ -47,12 +48,44 @@ def _layout(view: View) -> Matrices | None:
     return None
 
 
+def _in_parts(a: View, b: View, c: View, accumulate: bool) -> list[Step]:
+    """A long product, as the sum of products over stretches of its depth."""
+    depth, parts = a.shape[-1], ceil_div(a.shape[-1], _MAX_DEPTH)
+    partials = View.fresh((parts + accumulate, *c.shape), compute_dtype(c.dtype))
+
+    def partial(i: int) -> View:
+        return partials.restride(c.shape, partials.strides[1:], i * c.size)
+
+    def side_by_side(view: View, stride: int) -> View:
+        return view.restride((together, *view.shape[-2:]), (stride, *view.strides[-2:]))
+
+    steps: list[Step] = [Loop.copy(c, partial(parts))] if accumulate else []
+    # cuBLAS has one batch axis. Where that is free, the whole parts go in one call.
+    together = depth // _MAX_DEPTH if math.prod(c.shape[:-2]) == 1 else 1
+    for i in (0, *range(together, parts)):
+        stretch = i * _MAX_DEPTH, min(_MAX_DEPTH, depth - i * _MAX_DEPTH)
+        views = [
+            a.narrow(len(a.shape) - 1, *stretch),
+            b.narrow(len(b.shape) - 2, *stretch),
+            partial(i),
+        ]
+        if i == 0 and together > 1:
+            strides = _MAX_DEPTH * a.strides[-1], _MAX_DEPTH * b.strides[-2], c.size
+            views = list(map(side_by_side, views, strides))
+        steps += gemm(views[0], views[1], views[2])
+    # A reduction needs a dense target, and the groups of a convolution lie between each other.
+    total = View.fresh(c.shape, partials.dtype)
+    return [*steps, combine_partials(partials, total), Loop.copy(total, c)]
+
+
 def gemm(a: View, b: View, c: View, accumulate: bool = False) -> list[Step]:
     """The columns of `c` are contiguous. `a` and `b` are copied if cuBLAS cannot address them."""
     if max(*a.shape[-2:], c.shape[-1], math.prod(c.shape[:-2])) > _MAX_SIZE:
         raise ValueError(
             f"matmul: shapes {a.shape} and {b.shape} pass cuBLAS's {_MAX_SIZE} a side."
         )
+    if a.shape[-1] > _MAX_DEPTH and c.dtype != "float64":
+        return _in_parts(a, b, c, accumulate)
     steps: list[Step] = []
     a, b = (view if _layout(view) else contiguous([view], steps)[0] for view in (a, b))
     layouts = tuple(layout for view in (a, b, c) if (layout := _layout(view)))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from rabbet_kernels.cuda.launch import Launch, Library
 from rabbet_kernels.cuda.products import gemm
-from rabbet_kernels.dtypes import ITEMSIZE, compute_dtype
+from rabbet_kernels.dtypes import ITEMSIZE, LONG_SUM, compute_dtype
 from rabbet_kernels.expansion import by_group, ceil_div, combine_partials, contiguous, is_depthwise
 from rabbet_kernels.memory import View
 from rabbet_kernels.plan import Call, Loop, Step
@@ -49,6 +49,7 @@ def _depthwise(call: Call, reads: Sequence[View]) -> list[Step]:
         return [_launch(call, function, reads, out, reads[0])]
     pixels = math.prod(reads[1].shape[:-1])
     chunk = max(ceil_div(pixels * out.size, _ENOUGH_THREADS), _MIN_PIXELS_PER_PART)
+    chunk = min(chunk, LONG_SUM)
     partials = View.fresh((ceil_div(pixels, chunk), *out.shape), compute_dtype(out.dtype))
     launch = _launch(call, function, reads, partials, reads[0], pixels_per_part=chunk)
     return [launch, *_summed_wide(out, lambda total: [combine_partials(partials, total)])]

@@ -6,7 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from rabbet_kernels.dtypes import NUMPY, Array, Shape
+from rabbet_kernels.dtypes import LONG_SUM, NAMES, NUMPY, Array, Shape, sum_dtype
+
+_LONG_PRODUCT = 4 * LONG_SUM  # Up to here, one call of BLAS is quicker and accurate enough.
+
+
+def total_type(x: Array, terms: int) -> np.dtype[Any]:
+    return NUMPY[sum_dtype(NAMES[x.dtype], terms)]
 
 
 def identity(x: Array) -> Array:
@@ -57,7 +63,18 @@ def reduce_min(x: Array, *, axes: Shape) -> Array:
 
 
 def cumsum(x: Array, *, axis: int) -> Array:
-    return np.cumsum(x, axis, x.dtype)
+    return np.cumsum(x, axis, total_type(x, x.shape[axis]))
+
+
+def matmul(a: Array, b: Array) -> Array:
+    depth = a.shape[-1]
+    if depth <= _LONG_PRODUCT or total_type(a, depth) == a.dtype:
+        return a @ b
+    parts = [slice(start, start + LONG_SUM) for start in range(0, depth, LONG_SUM)]
+    total = np.asarray(a[..., parts[0]] @ b[..., parts[0], :], total_type(a, depth))
+    for part in parts[1:]:
+        total += a[..., part] @ b[..., part, :]
+    return total
 
 
 def argsort(x: Array) -> Array:
@@ -74,9 +91,6 @@ MOVEMENT: dict[str, Callable[..., Any]] = {
     **{kernel.__name__: kernel for kernel in (identity, reshape, unslice, split, concatenate)},
 }
 KERNELS: dict[str, Callable[..., Any]] = {
-    "matmul": np.matmul,
-    **{
-        kernel.__name__: kernel
-        for kernel in (reduce_sum, reduce_prod, reduce_max, reduce_min, cumsum, argsort)
-    },
+    kernel.__name__: kernel
+    for kernel in (reduce_sum, reduce_prod, reduce_max, reduce_min, cumsum, argsort, matmul)
 }

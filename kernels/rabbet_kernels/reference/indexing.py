@@ -7,6 +7,7 @@ import numpy as np
 
 from rabbet_kernels.dtypes import Array
 from rabbet_kernels.errors import BoundsError
+from rabbet_kernels.reference.arrays import total_type
 
 
 def check_index(
@@ -32,9 +33,12 @@ def gather(table: Array, positions: Array, *, axis: int) -> Array:
 
 
 def scatter(table: Array, positions: Array, updates: Array, *, axis: int, add: bool) -> Array:
-    result = np.array(table, order="C")
+    dtype = table.dtype
+    if add and total_type(table, positions.size) != dtype:
+        dtype = total_type(table, np.unique(positions, return_counts=True)[1].max())
+    result = np.array(table, dtype, order="C")
     if add:
-        np.add.at(result, _selection(table, positions, axis), updates)
+        np.add.at(result, _selection(table, positions, axis), updates.astype(dtype, copy=False))
     else:
         # NumPy promises that the last update wins only when it walks them in order.
         result[_selection(table, positions.ravel(), axis)] = np.ascontiguousarray(updates).reshape(

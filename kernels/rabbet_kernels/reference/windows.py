@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from rabbet_kernels.dtypes import NAMES, Array, Shape, reduction_identity
-from rabbet_kernels.window import Span, Window
+from rabbet_kernels.reference.arrays import matmul, total_type
+from rabbet_kernels.window import Span, Window, tap_count
 
 Region = tuple[slice, ...]
 
@@ -28,11 +29,13 @@ def _taps(window: Window) -> Iterator[tuple[Shape, Region, Region]]:
 
 
 def _like_input(like: Array, window: Window, channels: int) -> Array:
-    return np.zeros((len(like), *(span.input for span in window), channels), like.dtype)
+    shape = (len(like), *(span.input for span in window), channels)
+    return np.zeros(shape, total_type(like, tap_count(window)))
 
 
 def _like_output(like: Array, window: Window, channels: int) -> Array:
-    return np.zeros((len(like), *(span.output for span in window), channels), like.dtype)
+    shape = (len(like), *(span.output for span in window), channels)
+    return np.zeros(shape, total_type(like, tap_count(window)))
 
 
 def _by_group(x: Array, groups: int) -> Array:
@@ -47,7 +50,7 @@ def _mix_channels(x: Array, matrices: Array) -> Array:
     if inputs == outputs == 1:
         return x * matrices[:, 0, 0]
     rows = _by_group(x, groups)
-    product = rows * matrices if inputs == 1 else rows @ matrices
+    product = rows * matrices if inputs == 1 else matmul(rows, matrices)
     return product.swapaxes(0, 1).reshape(*x.shape[:-1], groups * outputs)
 
 
@@ -69,8 +72,8 @@ def conv_kernel_grad(x: Array, grad: Array, *, window: Window, groups: int) -> A
     matrix = x.shape[-1] // groups, grad.shape[-1]
     dk = np.zeros((*(span.size for span in window), *matrix), x.dtype)
     for tap, inputs, outputs in _taps(window):
-        products = _by_group(x[inputs], groups).swapaxes(1, 2) @ _by_group(grad[outputs], groups)
-        dk[tap] = products.swapaxes(0, 1).reshape(matrix)
+        pixels, grads = _by_group(x[inputs], groups), _by_group(grad[outputs], groups)
+        dk[tap] = matmul(pixels.swapaxes(1, 2), grads).swapaxes(0, 1).reshape(matrix)
     return dk
 
 

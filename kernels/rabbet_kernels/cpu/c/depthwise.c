@@ -98,9 +98,17 @@ static i64 list_lines(const Layout *g, i64 row, Place *lines) {
     return count;
 }
 
+INLINE i64 kernel_size(const Layout *g) { return g->depth.size * g->height.size * g->width.size * g->channels; }
+
+/* Moves the sums into the second set that follows them, before they grow so large that they drift. */
+OUT_OF_LINE void set_aside(T *sums, i64 size) {
+    for (i64 i = 0; i < size; i++) sums[size + i] += sums[i], sums[i] = 0;
+}
+
 /* Writes the pixels, or with `to_weights` adds to the weights. */
 static void walk_rows(const Layout *g, i64 task, Scratch *s, const T *sources, T *pixels, T *weights,
                       int to_weights) {
+    i64 additions = 0;
     for (i64 i = 0; i < MAX_PIXELS; i++) s->pixels[i] = (Place){i * g->source_per_pixel, i * g->pixel_step};
     const i64 first = task * g->rows_per_task, end = least(first + g->rows_per_task, g->rows);
     for (i64 row = first; row < end; row++) {
@@ -119,6 +127,7 @@ static void walk_rows(const Layout *g, i64 task, Scratch *s, const T *sources, T
                 T *at = pixels + row * length + run->pixel + done * g->pixel_step;
                 if (to_weights) multiply((Product){a, at, weights, s->taps, s->pixels, taps, count, g->channels, 1});
                 else multiply((Product){a, weights, at, s->pixels, s->taps, count, taps, g->channels, 0});
+                if (to_weights && ++additions % LONG_SUM == 0) set_aside(weights, kernel_size(g));
             }
         }
     }
@@ -129,10 +138,10 @@ KERNEL(depthwise) {
     return 0;
 }
 
-/* Each task writes a partial sum of its own. */
+/* Each task writes two partial sums of its own. */
 KERNEL(depthwise_kernel_grad) {
     const Layout *g = (const Layout *)args;
-    const i64 size = g->depth.size * g->height.size * g->width.size * g->channels;
+    const i64 size = 2 * kernel_size(g);
     T *sums = __builtin_memset((T *)operands[2] + task * size, 0, size * sizeof(T));
     walk_rows(g, task, scratch, (T *)operands[0], (T *)operands[1], sums, 1);
     return 0;

@@ -1,12 +1,5 @@
-/* Kernels that follow or produce positions along one axis. Arrays are contiguous, hold T, and
-   are seen as (outer, size, inner). */
-#include "kernel.h"
-
-typedef struct {
-    i64 outer, size, inner;
-    i64 count; /* of positions */
-    i64 chunk; /* The work per task, in each kernel's own unit. */
-} Layout;
+/* Kernels that follow or produce positions along one axis. */
+#include "axis.h"
 
 /* Fails on a position out of range. The reference kernel then runs, and words the error. */
 KERNEL(check_index) {
@@ -40,20 +33,14 @@ KERNEL(gather) {
 
 /* Updates are applied in order, so a task takes whole outer slices. */
 INLINE int scatter(char *const *operands, const i64 *args, i64 task, int add) {
-    typedef T Vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(T))));
-    const i64 lanes = VECTOR_BYTES / sizeof(T), *positions = (const i64 *)operands[0];
+    const i64 *positions = (const i64 *)operands[0];
     const Layout s = *(const Layout *)args;
     for (i64 outer = task * s.chunk; outer < least((task + 1) * s.chunk, s.outer); outer++)
         for (i64 i = 0; i < s.count; i++) {
             const T *from = (const T *)operands[1] + (outer * s.count + i) * s.inner;
             T *to = (T *)operands[2] + (outer * s.size + clamp(positions[i], s.size)) * s.inner;
-            if (!add) {
-                copy(to, from, s.inner);
-                continue;
-            }
-            i64 j = 0;
-            for (; j + lanes <= s.inner; j += lanes) *(Vector *)(to + j) += *(const Vector *)(from + j);
-            for (; j < s.inner; j++) to[j] += from[j];
+            if (add) add_row(to, from, s.inner);
+            else copy(to, from, s.inner);
         }
     return 0;
 }

@@ -64,10 +64,11 @@ KERNEL(sum_of_rows) {
 }
 
 INLINE void dot_columns(const Layout *layout, Task t, i64 j, const int count, const i64 rows) {
-    const i64 stride = layout->b_stride, depth = layout->depth;
-    const T *b = t.b + j * stride;
+    const i64 stride = layout->b_stride, first = t.part * layout->parts.size;
+    const i64 depth = least(layout->parts.size, layout->depth - first);
+    const T *b = t.b + j * stride + first;
     for (i64 i = 0; i < rows; i++) {
-        const T *a = t.a + i * layout->a_row_stride;
+        const T *a = t.a + i * layout->a_row_stride + first;
         Vector sums[STREAMS] = {0};
         i64 k = 0;
         for (; k + LANES <= depth; k += LANES) {

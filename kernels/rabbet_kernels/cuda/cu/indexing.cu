@@ -34,27 +34,27 @@ template <class T> INLINE void gather(const T *table, const i64 *positions, T *o
 
 // `order` sorts the positions stably. The first of each run of equal ones applies the whole run,
 // so there are no atomics, and sums come out as they do on a CPU.
-template <bool Add, class T>
+template <bool Add, class Total, class T>
 INLINE void scatter(const i64 *positions, const int *order, const T *updates, T *out, Axis a) {
     EACH(i, a.outer * a.count * a.inner) {
         const i64 first = i / a.inner % a.count, outer = i / a.inner / a.count, inner = i % a.inner;
         const i64 row = clamped(positions[order[first]], a.size);
         if (first && clamped(positions[order[first - 1]], a.size) == row) continue;
         T *target = out + (outer * a.size + row) * a.inner + inner;
-        Value<T> total = load(target);
+        Total total = load(target);
         for (i64 j = first; j < a.count && clamped(positions[order[j]], a.size) == row; j++) {
             const Value<T> update = load(updates + (outer * a.count + order[j]) * a.inner + inner);
             total = Add ? total + update : update;
         }
-        store(target, total);
+        store(target, (Value<T>)total);
     }
 }
 
-template <class T> INLINE void cumsum(const T *x, T *sums, Axis a) {
+template <class Total, class T> INLINE void cumsum(const T *x, T *sums, Axis a) {
     EACH(line, a.outer * a.inner) {
-        Value<T> total = 0;
+        Total total = 0;
         i64 at = line / a.inner * a.size * a.inner + line % a.inner;
-        for (i64 i = 0; i < a.size; i++, at += a.inner) store(sums + at, total += load(x + at));
+        for (i64 i = 0; i < a.size; i++, at += a.inner) store(sums + at, (Value<T>)(total += load(x + at)));
     }
 }
 

@@ -1,0 +1,68 @@
+/* The cumsum and scatter_add of indexing.c, for sums so long that a total of type T would drift. */
+#include "axis.h"
+
+#define COLUMNS 512
+
+KERNEL(long_cumsum) {
+    const Layout s = *(const Layout *)args;
+    for (i64 outer = task * s.chunk; outer < least((task + 1) * s.chunk, s.outer); outer++) {
+        const T *x = (const T *)operands[0] + outer * s.size * s.inner;
+        T *sums = (T *)operands[1] + outer * s.size * s.inner;
+        double total = -0.0, totals[COLUMNS];
+        for (i64 i = 0; s.inner == 1 && i < s.size; i++) sums[i] = total += x[i];
+        for (i64 first = 0; s.inner > 1 && first < s.inner; first += COLUMNS) {
+            const i64 columns = least(COLUMNS, s.inner - first);
+            for (i64 j = 0; j < columns; j++) totals[j] = -0.0;
+            for (i64 at = first; at < s.size * s.inner; at += s.inner)
+                for (i64 j = 0; j < columns; j++) sums[at + j] = totals[j] += x[at + j];
+        }
+    }
+    return 0;
+}
+
+/* Counts a row's updates, until another row takes the bucket. A row that has had BUSY of them keeps
+   it, and gets totals of its own. So the extra memory follows the updates, and not the table. */
+typedef struct { i64 row, updates; double *totals; } Bucket;
+#define MAX_BUCKETS (1 << 15)
+_Static_assert(MAX_BUCKETS * sizeof(Bucket) <= SCRATCH_BYTES, "the buckets must fit a thread's scratch");
+
+INLINE void add_to_totals(double *totals, const T *from, i64 count) {
+    typedef T Narrow __attribute__((vector_size(VECTOR_BYTES / 2), aligned(sizeof(T))));
+    typedef double Wide __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(double))));
+    const i64 lanes = VECTOR_BYTES / sizeof(double);
+    i64 j = 0;
+    for (; j + lanes <= count; j += lanes) *(Wide *)(totals + j) += __builtin_convertvector(*(const Narrow *)(from + j), Wide);
+    for (; j < count; j++) totals[j] += from[j];
+}
+
+/* The fourth operand has count / BUSY rows of totals for each task. */
+KERNEL(long_scatter_add) {
+    const Layout s = *(const Layout *)args;
+    const i64 *positions = (const i64 *)operands[0];
+    Bucket *buckets = scratch;
+    i64 mask = 1;
+    while (mask + 1 < least(least(s.size, s.count), MAX_BUCKETS)) mask += mask + 1;
+    for (i64 outer = task * s.chunk; outer < least((task + 1) * s.chunk, s.outer); outer++) {
+        const T *from = (const T *)operands[1] + outer * s.count * s.inner;
+        T *table = (T *)operands[2] + outer * s.size * s.inner;
+        double *spare = (double *)operands[3] + task * (s.count / BUSY) * s.inner;
+        __builtin_memset(buckets, 0, (mask + 1) * sizeof(Bucket));
+        for (i64 i = 0; i < s.count; i++, from += s.inner) {
+            const i64 row = clamp(positions[i], s.size);
+            /* Rows that are a power of two apart must not share a bucket. */
+            Bucket *bucket = buckets + (row + ((row & ~mask) * 0x9E3779B97F4A7C15u >> 48) & mask);
+            if (bucket->row == row && bucket->totals) {
+                add_to_totals(bucket->totals, from, s.inner);
+                continue;
+            }
+            add_row(table + row * s.inner, from, s.inner);
+            if (bucket->totals) continue;
+            bucket->updates = bucket->row == row ? bucket->updates + 1 : 1, bucket->row = row;
+            if (bucket->updates == BUSY)
+                bucket->totals = __builtin_memset(spare, 0, s.inner * sizeof(double)), spare += s.inner;
+        }
+        for (const Bucket *bucket = buckets; bucket <= buckets + mask; bucket++)
+            for (i64 j = 0; bucket->totals && j < s.inner; j++) table[bucket->row * s.inner + j] += bucket->totals[j];
+    }
+    return 0;
+}
