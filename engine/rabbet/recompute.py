@@ -63,8 +63,9 @@ class _Recorder(Tape):
         """The inputs and params of a custom gradient that recomputes `results`."""
         inputs, outputs = list(self.inputs), tuple(map(self.value_of, results))
         graph = Graph(tuple(self.inputs.values()), tuple(self.nodes), outputs)
+        trace = context.trace if context.is_replayed else None
         wanted = [
-            x.dtype in INEXACT and (is_tracked(x) or (x.is_traced and context.is_replayed))
+            x.dtype in INEXACT and (is_tracked(x) or (trace is not None and trace.varies(x)))
             for x in inputs
         ]
         rule = functools.partial(_recompute, graph, wanted)

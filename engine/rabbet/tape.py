@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from rabbet.accumulation import Accumulator
 from rabbet.context import context
 from rabbet.dtypes import INEXACT
-from rabbet.ops.creation import zeros_like
 from rabbet.primitive import Params, Primitive
 from rabbet.tensors import Tensor
 
@@ -49,15 +49,12 @@ class Tape:
 
         The rules apply primitives, so an enclosing tape or trace records them in turn.
         """
-        grads: dict[Tensor, Tensor] = {}
+        grads = Accumulator()
 
         def accumulate(pairs: Iterable[tuple[Tensor, Tensor | None]]) -> None:
             for x, grad in pairs:
                 if grad is not None and x in self.tracked:
-                    grads[x] = _added(grads[x], grad) if x in grads else grad
-
-        def take(x: Tensor) -> Tensor:
-            return grads.pop(x) if x in grads else zeros_like(x)
+                    grads.add(x, grad)
 
         accumulate(seeds)
         with context.using(layer=context.layer):
@@ -65,24 +62,13 @@ class Tape:
             while self._entries:
                 primitive, inputs, params, outputs, context.layer = self._entries.pop()
                 if any(x in grads for x in outputs):
+                    if grads.pass_patches(primitive, inputs, params, outputs[0]):
+                        continue
                     wanted = [x in self.tracked for x in inputs]
-                    upstream = [take(x) for x in outputs]
+                    upstream = [grads.pop(x) for x in outputs]
                     found = primitive.pull_back(wanted, upstream, outputs, inputs, params)
                     accumulate(zip(inputs, found))
-        return [grads[x] if x in grads else _no_gradient(x) for x in sources]
-
-
-def _added(a: Tensor, b: Tensor) -> Tensor:
-    total = a + b
-    if a.rows is not None and b.rows is not None:
-        total.rows = a.rows + b.rows
-    return total
-
-
-def _no_gradient(x: Tensor) -> Tensor:
-    zeros = zeros_like(x)
-    zeros.rows = ()
-    return zeros
+        return [grads.total(x) for x in sources]
 
 
 @contextlib.contextmanager
