@@ -11,6 +11,7 @@ import optree
 
 from rabbet import devices
 from rabbet.context import context
+from rabbet.errors import OutgrownError
 from rabbet.executors import Runner, make_runner
 from rabbet.graph import Graph
 from rabbet.ops.creation import host_array, tensor
@@ -95,9 +96,7 @@ class Compiled:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if context.frame is not None or context.tapes:
             # The enclosing trace, tape or transaction has to see each op.
-            args, kwargs = with_tensors((args, kwargs))
-            with transaction():
-                return self._function(*args, **kwargs)
+            return self._run_eagerly(args, kwargs)
 
         arguments, data = _take_apart((args, kwargs), _is_argument)
         arrays = list(map(_as_storage, data))
@@ -113,7 +112,18 @@ class Compiled:
             self._entries.move_to_end(key)
         except KeyError:  # Another thread has just dropped it.
             self._entries[key] = entry
-        return entry.results.fill([Tensor.holding(array) for array in entry.run(arrays)])
+        try:
+            results = entry.run(arrays)
+        except OutgrownError:
+            if target.gpu and context.runs_ahead:  # The error may be an earlier call's.
+                raise
+            return self._run_eagerly(args, kwargs)
+        return entry.results.fill([Tensor.holding(array) for array in results])
+
+    def _run_eagerly(self, args: Any, kwargs: Any) -> Any:
+        args, kwargs = with_tensors((args, kwargs))
+        with transaction():
+            return self._function(*args, **kwargs)
 
     def graph(self, *args: Any, **kwargs: Any) -> Graph:
         """The graph for these arguments, which can be printed. Nothing is run.

@@ -20,6 +20,7 @@ class _Context(threading.local):
     tapes: tuple[Tape, ...] = ()
     place: str | None = None  # "cpu" or "gpu:N", inside a `device` block.
     runs_ahead: bool = False  # See `devices.running_ahead`.
+    has_free_sizes: bool = False  # In an export, whose ops must be the same at any size.
     stopwatch: Stopwatch | None = None
     layer: str = ""  # The path of the layer that is running, for errors and printed graphs.
 

@@ -3,7 +3,7 @@
 from rabbet.context import context
 from rabbet_kernels.errors import BoundsError
 
-__all__ = ["BoundsError", "ShapeError", "TracingError", "locate", "shape_error"]
+__all__ = ["BoundsError", "OutgrownError", "ShapeError", "TracingError", "locate", "shape_error"]
 
 
 class ShapeError(ValueError):
@@ -12,6 +12,10 @@ class ShapeError(ValueError):
 
 class TracingError(TypeError):
     """A traced tensor was asked for its value, or was used after its trace had ended."""
+
+
+class OutgrownError(BoundsError):
+    """A result has outgrown the shape that its trace assumed. An eager run assumes none."""
 
 
 def locate(op: str) -> str:

@@ -73,9 +73,7 @@ class Tensor(Operators):
     @property
     def storage(self) -> Storage:
         """The values themselves, wherever they are. They must not be changed."""
-        if self._array is None:
-            raise self.misuse()
-        return self._array
+        return self._guess(self.misuse()) if self._array is None else self._array
 
     @property
     def array(self) -> Array:
@@ -85,11 +83,18 @@ class Tensor(Operators):
     def values_for(self, op: str) -> Array:
         """The values, for an op whose result's shape depends on them."""
         if self._trace is not None and self._trace.is_open:
-            raise TracingError(
+            refusal = TracingError(
                 f"{locate(op)} cannot be traced: the shape of its result depends on the values "
                 f"of a tensor ({self.spec}), and a compiled step's shapes are fixed."
             )
+            return self._guess(refusal)
         return self.array
+
+    def _guess(self, refusal: TracingError) -> Array:
+        values = self._trace.guess(self) if self._trace and self._trace.is_open else None
+        if values is None:
+            raise refusal
+        return values
 
     @property
     def device(self) -> str:

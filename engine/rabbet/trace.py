@@ -13,6 +13,7 @@ from rabbet.primitive import Params, Primitive
 from rabbet.state import Cell, Frame
 from rabbet.tape import Tape
 from rabbet.tensors import Spec, Tensor
+from rabbet_kernels.dtypes import Array
 
 
 class Traced(NamedTuple):
@@ -44,6 +45,10 @@ class Trace(Frame):
         if cell not in self.initial:
             self.initial[cell] = self.placeholder(cell.spec)
         return self.initial[cell]
+
+    def guess(self, tensor: Tensor) -> Array | None:
+        """Values made up for a tensor that has none, which only shape inference can do with."""
+        return self.outer.guess(tensor) if self.outer else None
 
     def varies(self, tensor: Tensor) -> bool:
         """False for a constant. One that an eager tape follows is none: it needs a gradient."""
