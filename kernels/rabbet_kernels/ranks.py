@@ -14,7 +14,7 @@ import pickle
 import sys
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from rabbet_kernels.dtypes import Array, Shape
 
 _LAUNCHER_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _PATIENCE = 0.05  # Seconds for which a rank polls for a vote, before it naps between polls.
+MAX_MESSAGE_BYTES = 1 << 30  # Open MPI counts in 32 bits, so more travels in pieces.
 _LEAVING = "the end of its program"
 
 
@@ -105,7 +106,7 @@ class Group:
         bounds = np.array([code, -code])
         self._wait(self._world.Iallreduce(self._mpi.IN_PLACE, bounds, self._mpi.MAX), _PATIENCE)
         if not bounds[0] == -bounds[1] != 0:
-            self._verdict = _judge(self._world.allgather(ballot))
+            self._verdict = _judge(self._share(pickle.dumps(ballot)))
             raise self._verdict
 
     @contextlib.contextmanager
@@ -121,9 +122,31 @@ class Group:
 
     def exchange(self, purpose: str, value: Any) -> list[Any]:
         """Every rank's Python value, in order."""
+        pickled = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         self.vote(purpose)
-        values: list[Any] = self._world.allgather(value)
-        return values
+        return self._share(pickled)
+
+    def _share(self, pickled: bytes) -> list[Any]:
+        sizes = np.full(self.size, len(pickled), np.int64)
+        self._wait(self._world.Iallgather(self._mpi.IN_PLACE, sizes))
+        joined = np.empty(sizes.sum(), np.uint8)
+        parts = np.split(joined, sizes.cumsum()[:-1])
+        parts[self.rank][:] = np.frombuffer(pickled, np.uint8)
+        self._gather(joined, parts)
+        return [pickle.loads(part.data) for part in parts]
+
+    def _gather(self, joined: Array, parts: Sequence[Array]) -> None:
+        """Fill in the bytes of `joined`. It consists of `parts`, and each rank has its own."""
+        if joined.nbytes <= MAX_MESSAGE_BYTES:
+            sizes = [part.nbytes for part in parts]
+            self._wait(self._world.Iallgatherv(self._mpi.IN_PLACE, [joined, sizes]))
+        else:
+            for root, part in enumerate(parts):
+                self._spread(part, root)
+
+    def _spread(self, data: Array, root: int) -> None:
+        for piece in _pieces(data):
+            self._wait(self._world.Ibcast(piece, root))
 
     def announce(self, op: str, shape: Shape, dtype: np.dtype[Any], route: str = "MPI") -> None:
         self.vote(f"{op} of {dtype}{list(shape)} through {route}")
@@ -133,21 +156,28 @@ class Group:
         self.announce(f"all_reduce ({reducer})", x.shape, x.dtype)
         result = np.array(x, order="C")
         op = getattr(self._mpi, reducer.upper())
-        self._wait(self._world.Iallreduce(self._mpi.IN_PLACE, result, op))
+        for piece in _pieces(result.reshape(-1)):
+            self._wait(self._world.Iallreduce(self._mpi.IN_PLACE, piece, op))
         return result
 
     def all_gather(self, x: Array) -> Array:
         self.announce("all_gather", x.shape, x.dtype)
         result = np.empty((self.size, *x.shape), x.dtype)
         result[self.rank] = x
-        self._wait(self._world.Iallgather(self._mpi.IN_PLACE, result.reshape(-1).view(np.uint8)))
+        joined = result.reshape(-1).view(np.uint8)
+        self._gather(joined, np.split(joined, self.size))
         return result
 
     def broadcast(self, x: Array, root: int) -> Array:
         self.announce(f"broadcast from rank {root}", x.shape, x.dtype)
         result = np.array(x, order="C")
-        self._wait(self._world.Ibcast(result.reshape(-1).view(np.uint8), root))
+        self._spread(result.reshape(-1).view(np.uint8), root)
         return result
+
+
+def _pieces(flat: Array) -> list[Array]:
+    length = MAX_MESSAGE_BYTES // flat.itemsize
+    return [flat[start : start + length] for start in range(0, flat.size, length)]
 
 
 def _judge(ballots: list[_Ballot]) -> Exception:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import optree
+import pytest
 from keras import layers
 
 import rabbet
@@ -39,6 +41,35 @@ def collectives():
 
     compiled = rabbet.jit(compute)
     return compute(rabbet.tensor(x)), *(compiled(x) for _ in range(3))
+
+
+class NarrowWorld:
+    """Refuses a message past the limit, as Open MPI does past 2 GiB. It pickles nothing itself."""
+
+    def __init__(self, world):
+        self._world = world
+
+    def __getattr__(self, name):
+        def call(*args):
+            buffers = [x for x in optree.tree_leaves(args) if isinstance(x, np.ndarray)]
+            assert buffers and max(x.nbytes for x in buffers) <= ranks.MAX_MESSAGE_BYTES
+            return getattr(self._world, name)(*args)
+
+        return call
+
+
+def in_pieces():
+    def fail():
+        with group.sharing_errors():
+            assert rank() == 0, "long " * 99
+            group.vote("nothing")
+
+    group = ranks.group
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ranks, "MAX_MESSAGE_BYTES", 50)
+        patch.setattr(group, "_world", NarrowWorld(group._world))
+        gathered = [group.all_gather(np.arange(n, dtype="int16") + rank()) for n in (0, 3, 20, 99)]
+        return collectives(), gathered, group.exchange("", [*range(99 * rank())]), error_of(fail)
 
 
 def placement():

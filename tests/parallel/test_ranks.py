@@ -16,7 +16,7 @@ from rabbet_kernels.cpu.machine import usable_cores
 SCENES = [
     *(scenes.collectives, scenes.placement, scenes.bytes_per_step, scenes.dropout, scenes.mistakes),
     *(scenes.unsynchronized_statistics, scenes.own_data_and_a_late_layer, scenes.shuffled_apart),
-    scenes.output,
+    *(scenes.output, scenes.in_pieces),
 ]
 JOBS = {2: [*trainings.REQUIRED, *SCENES], 3: [*trainings.REQUIRED, *trainings.OTHERS]}
 
@@ -76,6 +76,13 @@ class TestTwoRanks:
 
     def test_the_engines_collectives(self):
         check_collectives(results(2)["collectives"])
+
+    def test_what_is_too_long_for_one_message_travels_in_pieces(self):
+        collectives, gathered, exchanged, errors = zip(*results(2)["in_pieces"])
+        check_collectives(collectives)
+        assert_close(gathered, [[np.arange(n) + np.c_[:2] for n in (0, 3, 20, 99)]] * 2, 0)
+        assert exchanged == ([[], [*range(99)]],) * 2
+        assert all(str(error) == "On rank 1: " + "long " * 99 for error in errors)
 
     def test_they_share_the_cores(self):
         for device, _, listed in results(2)["placement"]:
