@@ -8,6 +8,7 @@ import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -58,29 +59,41 @@ def note_run(steps: dict[Step, tuple[float, int]], step: Step, start: float) -> 
     steps[step] = seconds + time.perf_counter() - start, runs + 1
 
 
+@dataclass(eq=False)
+class _Block(Generic[Memory]):
+    nbytes: int
+    memory: Memory | None
+
+
 class Arena(Generic[Memory]):
-    """The temporary memory that a device's programs share, as large as the largest needs."""
+    """The temporary memory that a device's programs share, as large as the largest needs.
+
+    It belongs to the claim that it was sized for, and goes with that. No finalizer is involved:
+    Python ignores an exception in one, and so would lose a Ctrl-C.
+    """
 
     def __init__(self, allocate: Callable[[int], Memory]) -> None:
         self._allocate = allocate
-        self._block: tuple[int, Memory] | None = None
+        self._block: Callable[[], _Block[Memory] | None] = lambda: None
 
-    def reserve(self, nbytes: int) -> Memory:
+    def reserve(self, claim: Claim) -> Memory:
         """The memory, which the caller holds on to while it runs."""
-        block = self._block
-        if block is None or block[0] < nbytes:
-            self._block = block = None  # Free the old block first.
-            self._block = block = nbytes, self._allocate(nbytes)
-        return block[1]
+        block = self._block()
+        if block and block.nbytes < claim.nbytes:
+            block.memory = None  # Free the old block first.
+        if block is None or (memory := block.memory) is None:
+            memory = self._allocate(claim.nbytes)
+            claim.block = _Block(claim.nbytes, memory)
+            self._block = weakref.ref(claim.block)
+        return memory
 
-    def release_with(self, program: Program, nbytes: int) -> None:
-        """Let go of memory that was sized for `program`, once that is gone."""
-        weakref.finalize(program, self._release, nbytes)
 
-    def _release(self, nbytes: int) -> None:
-        block = self._block
-        if block is not None and block[0] == nbytes:
-            self._block = None
+@dataclass(eq=False)
+class Claim:
+    """What one program needs of the arena."""
+
+    nbytes: int
+    block: _Block[Any] | None = None
 
 
 class Program(ABC):

@@ -91,7 +91,7 @@ def test_fifty_lengths_compile_nothing_after_the_third_and_share_an_arena(tmp_pa
     for length in lengths:
         model.train_on_batch(np.ones((32, length), "int32"), np.ones(32))
     assert len(plans) == 50 and 1 <= max(builds) <= 3
-    assert device._arena._block[0] <= 1.2 * plans[lengths.argmax()].arena.nbytes
+    assert device._arena._block().nbytes <= 1.2 * plans[lengths.argmax()].arena.nbytes
 
 
 def test_only_the_latest_traces_are_kept(monkeypatch):

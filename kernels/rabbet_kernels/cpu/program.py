@@ -11,7 +11,7 @@ import numpy as np
 
 from rabbet_kernels import reference
 from rabbet_kernels.cpu.launch import Kernel, Launch
-from rabbet_kernels.device import Arena, Program, Storage, note_run, on_host
+from rabbet_kernels.device import Arena, Claim, Program, Storage, note_run, on_host
 from rabbet_kernels.dtypes import ITEMSIZE, NAMES, NUMPY, Array, Shape
 from rabbet_kernels.memory import ALIGNMENT, Buffer, View
 from rabbet_kernels.plan import Branch, Call, Plan, Repeat, Step
@@ -146,8 +146,7 @@ class CpuProgram(Program):
         }
         self._constants = list(encoder.constants)  # The table holds their addresses.
         self._run_plan, self._launches = run_plan, encoder.launches
-        self._arena, self._arena_bytes = arena, plan.arena.nbytes
-        arena.release_with(self, plan.arena.nbytes)
+        self._arena, self._claim = arena, Claim(plan.arena.nbytes)
         self._first_input = _FIRST_ARGUMENT_SLOT + len(plan.state)
         self._results = [(view.shape, view.dtype) for view in plan.results]
 
@@ -161,7 +160,7 @@ class CpuProgram(Program):
         """The results to be, and the other memory that has to stay alive during the run."""
         placed, results = list(map(place, inputs)), [empty(*result) for result in self._results]
         self._point_at(self._first_input, placed + results)
-        memory, self._slots[_ARENA_SLOT] = self._arena.reserve(self._arena_bytes)
+        memory, self._slots[_ARENA_SLOT] = self._arena.reserve(self._claim)
         return results, placed, memory
 
     def _walk(self, clock: int = 0, calls: dict[Step, tuple[float, int]] | None = None) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from rabbet_kernels.cuda.array import CudaArray, Gpu
 from rabbet_kernels.cuda.driver import Allocation
 from rabbet_kernels.cuda.queue import Queue
-from rabbet_kernels.device import Arena, Program, Storage
+from rabbet_kernels.device import Arena, Claim, Program, Storage
 from rabbet_kernels.dtypes import NUMPY, Array
 from rabbet_kernels.memory import Buffer, padded
 from rabbet_kernels.plan import Plan, Step, walk
@@ -59,7 +59,7 @@ class CudaProgram(Program):
         self._plan, self._gpu, self._arena = plan, gpu, arena
         self._can_fail = any(step.may_fail for step in plan.steps)
         self._results = _Block(view.buffer for view in plan.results)
-        self._arena_bytes = plan.arena.nbytes
+        self._claim = Claim(plan.arena.nbytes)
 
         buffers = (view.buffer for step in walk(plan.steps) for view in step.reads)
         constants = {buffer: buffer.constant for buffer in buffers if buffer.constant is not None}
@@ -83,7 +83,7 @@ class CudaProgram(Program):
         with self._gpu.in_use() as driver:
             self._gpu.status.raise_if_failed()
             # All memory is found before anything runs, so running out of it changes nothing.
-            arena = self._arena.reserve(self._arena_bytes)
+            arena = self._arena.reserve(self._claim)
             results = driver.allocate(self._results.nbytes)
             self._execute(inputs, arena.address, results.address)
             if wait and self._can_fail:
@@ -123,8 +123,7 @@ class CapturedProgram(CudaProgram):
         super().__init__(plan, gpu, arena)
         self._staging = staging
         self._inputs = _Block(view.buffer for view in plan.inputs)
-        self._arena_bytes += self._inputs.nbytes + self._results.nbytes
-        arena.release_with(self, self._arena_bytes)
+        self._claim.nbytes += self._inputs.nbytes + self._results.nbytes
 
     def _execute(self, inputs: Sequence[Storage], arena: int, results: int) -> None:
         own_inputs = arena + self._plan.arena.nbytes
