@@ -10,6 +10,9 @@ from rabbet_kernels.expressions import indent, render_body, render_combine, rend
 from rabbet_kernels.naming import digest
 from rabbet_kernels.plan import Instruction, Result
 
+# These can turn a subnormal into an ordinary number, so they must not take it for zero.
+_MAGNIFIERS = frozenset({"sqrt", "power", "divide", "fmod", "arctan2", "floor", "ceil"})
+
 
 class Access(enum.Enum):
     """How an operand's address changes within a tile."""
@@ -77,6 +80,14 @@ def _whole_or_partial(whole: list[str], partial: list[str]) -> list[str]:
     return [condition, *indent(whole), "} else {", *indent(partial), "}"]
 
 
+def _runner(body: tuple[Instruction, ...]) -> str:
+    """The start of the call that runs a loop's tiles."""
+    ops = {instruction.op for instruction in body}
+    if "log" in ops:  # Its operand is often made in the same loop, as in log(p + 1e-45).
+        return "run_tiles_without(ZERO_SUBNORMALS, "
+    return "run_tiles_without(ZERO_SUBNORMAL_INPUTS, " if ops & _MAGNIFIERS else "run_tiles("
+
+
 @functools.lru_cache(maxsize=4096)
 def loop_kernel(
     operands: tuple[Operand, ...], body: tuple[Instruction, ...], results: tuple[Result, ...]
@@ -122,7 +133,7 @@ def loop_kernel(
     name = f"loop_{digest(tile.encode())}"
     text = (
         f'#include "loop.h"\nTILE({name}_tile) {{\n{tile}\n}}\n'
-        f"KERNEL({name}) {{ return run_tiles({name}_tile, operands, args, task); }}"
+        f"KERNEL({name}) {{ return {_runner(body)}{name}_tile, operands, args, task); }}"
     )
     # Fused multiply-adds would make a value depend on which loop happened to compute it.
     return Kernel(Source(text, ("-ffp-contract=off",), is_combinable=True), name)

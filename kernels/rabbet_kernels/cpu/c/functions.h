@@ -111,8 +111,10 @@ static inline float32_v expm1_float32(float32_v x) {
 }
 
 static inline float32_v log_float32(float32_v x) {
-    int32_v n = ((int32_v)x - 0x3f3504f3) >> 23; /* x = m * 2^n, with m between 1/sqrt 2 and sqrt 2 */
-    float32_v m = (float32_v)((int32_v)x - (n << 23)), whole = convert(float32, n);
+    const bool_v is_subnormal = x < 0x1p-126f;
+    const int32_v bits = (int32_v)(x * select(float32, is_subnormal, FLOAT(0x1p24f), FLOAT(1)));
+    int32_v n = (bits - 0x3f3504f3) >> 23; /* x = m * 2^n, with m between 1/sqrt 2 and sqrt 2 */
+    float32_v m = (float32_v)(bits - (n << 23)), whole = convert(float32, n - (is_subnormal & 24));
     float32_v s = (m - 1.0f) / (m + 1.0f), u = s * s; /* log m = 2 atanh s */
     float32_v series = POLYNOMIAL(u, 2.0f / 9, 2.0f / 7, 2.0f / 5, 2.0f / 3);
     float32_v result = series * u * s + whole * LN2_LOW + 2.0f * s + whole * LN2_HIGH;

@@ -2,6 +2,7 @@
    are walked here, so one kernel serves every rank and size. */
 #pragma once
 #include "functions.h"
+#include "subnormals.h"
 
 /* Each operand has a row and a column stride, in elements. The strides of other axes count bytes. */
 typedef void Tile(char *const *base, const i64 *row, const i64 *column, i64 rows, i64 columns);
@@ -34,4 +35,12 @@ OUT_OF_LINE int run_tiles(Tile *tile, char *const *operands, const i64 *args, i6
         index[axis]++;
         for (i64 i = 0; i < count; i++) base[i] += strides[axis * count + i];
     }
+}
+
+OUT_OF_LINE int run_tiles_without(i64 bits, Tile *tile, char *const *operands, const i64 *args, i64 task) {
+    const i64 mode = float_mode();
+    set_float_mode(mode & ~bits);
+    run_tiles(tile, operands, args, task);
+    set_float_mode(mode);
+    return 0;
 }

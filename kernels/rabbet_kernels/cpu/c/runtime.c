@@ -54,7 +54,7 @@ static i64 walk(const i64 *table, i64 *slots, i64 position, i64 *clock) {
 i64 run_plan(i64 threads, const i64 *table, i64 *slots, i64 position, i64 *clock) {
     if (!start_pool(threads)) return OUT_OF_MEMORY;
     i64 mode = float_mode();
-    set_float_mode(mode | FLUSH_TO_ZERO);
+    set_float_mode(mode | ZERO_SUBNORMALS);
     position = walk(table, slots, position, clock);
     set_float_mode(mode);
     return position;

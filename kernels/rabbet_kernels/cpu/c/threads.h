@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "kernel.h"
+#include "subnormals.h"
 
 #define MAX_THREADS 256
 /* Long enough to stay awake while Python fetches the next batch. */
@@ -31,16 +31,9 @@ static struct {
     pthread_cond_t wake;
 } pool;
 
-/* Subnormals are up to a hundred times slower, and an optimizer's decaying moments reach them. */
 #if defined(__x86_64__)
-#define FLUSH_TO_ZERO 0x8040
-INLINE i64 float_mode(void) { return __builtin_ia32_stmxcsr(); }
-INLINE void set_float_mode(i64 mode) { __builtin_ia32_ldmxcsr(mode); }
 INLINE void relax(void) { __builtin_ia32_pause(); }
 #else
-#define FLUSH_TO_ZERO 0
-INLINE i64 float_mode(void) { return 0; }
-INLINE void set_float_mode(i64 mode) {}
 INLINE void relax(void) {}
 #endif
 
@@ -85,7 +78,7 @@ static void await_launch(i64 seen) {
 }
 
 static void *work(void *self) {
-    set_float_mode(float_mode() | FLUSH_TO_ZERO);
+    set_float_mode(float_mode() | ZERO_SUBNORMALS);
     for (;;) {
         i64 seen = pool.launches;
         take_tasks((int)(__INTPTR_TYPE__)self);

@@ -59,6 +59,23 @@ template <class T> INLINE float rounded(float x) {
 #define round_to(T, x) rounded<T##_s>(x)
 #define math(T, name, ...) ((T##_v)name(__VA_ARGS__))  // CUDA overloads these for float.
 
+// CuPy has the GPU take a subnormal float for zero, which these three would magnify. They scale it
+// by 2^24 first, from its bits.
+INLINE bool is_subnormal(float x) { return (__float_as_uint(x) & 0x7fffffff) - 1 < 0x7fffff; }
+INLINE float scaled(float x) {
+    const int bits = __float_as_uint(x);
+    return is_subnormal(x) ? (bits & 0x7fffff) * (bits < 0 ? -0x1p-125f : 0x1p-125f) : x;
+}
+INLINE float full_log(float x) { return log(scaled(x)) - (is_subnormal(x) ? 16.6355323f : 0); }
+INLINE float full_sqrt(float x) { return sqrt(scaled(x)) * (is_subnormal(x) ? 0x1p-12f : 1); }
+INLINE float full_pow(float x, float y) { return pow(scaled(x), y) * (is_subnormal(x) ? pow(0x1p-24f, y) : 1); }
+INLINE double full_log(double x) { return log(x); }
+INLINE double full_sqrt(double x) { return sqrt(x); }
+INLINE double full_pow(double x, double y) { return pow(x, y); }
+#define log full_log
+#define sqrt full_sqrt
+#define pow full_pow
+
 template <class T> INLINE T ipow(T base, T exponent) {
     if (exponent < (T)1 && exponent != 0 && base != 1 && base != (T)-1) return 0;
     u64 result = 1, square = base;
