@@ -8,22 +8,18 @@ from rabbet_kernels.cpu.contraction import Contractor
 from rabbet_kernels.cpu.convolution import Phase, phases
 from rabbet_kernels.cpu.launch import Launch, divide_work, even_blocks, library_kernel
 from rabbet_kernels.dtypes import LONG_SUM
-from rabbet_kernels.expansion import by_group, ceil_div, combine_partials, contiguous
+from rabbet_kernels.expansion import ceil_div, combine_partials, contiguous, is_depthwise
 from rabbet_kernels.memory import View
-from rabbet_kernels.plan import Call, Loop, Step
-from rabbet_kernels.window import Window, in_three_dimensions
+from rabbet_kernels.plan import Call, Step
+from rabbet_kernels.window import Window, in_three_dimensions, tap_count
 
 _MAX_TAPS = 30_000  # Their offsets are listed in a thread's scratch.
-_MAX_MULTIPLIER = 6  # More filters to a channel fill enough of contraction.c's vectors.
 _MAX_PARTIAL_SUMS = 32
 _PRODUCTS_PER_ELEMENT = 4  # That take as long as one element of a plain pass over memory.
 
 
 def suits(call: Call) -> bool:
-    kernel = call.writes[0] if call.op == "conv_kernel_grad" else call.reads[1]
-    (*size, channels, filters), groups = kernel.shape, call.params["groups"]
-    is_depthwise = channels == 1 < groups and filters <= _MAX_MULTIPLIER * groups
-    return is_depthwise and math.prod(size) <= _MAX_TAPS
+    return is_depthwise(call) and tap_count(call.params["window"]) <= _MAX_TAPS
 
 
 def _runs(phase: Phase) -> Iterator[tuple[int, int, int, int, int]]:
@@ -56,7 +52,7 @@ def _layout(window: Window, channels: int, is_backward: bool) -> list[int]:
 def _divided(pixels: View, window: Window) -> tuple[int, int, int]:
     """The rows of `pixels`, those of a task, and the number of tasks."""
     rows, length = math.prod(pixels.shape[:-2]), math.prod(pixels.shape[-2:])
-    products = length * math.prod(span.size for span in window)
+    products = length * tap_count(window)
     return rows, *divide_work(rows, max(products // _PRODUCTS_PER_ELEMENT, length))
 
 
@@ -65,45 +61,25 @@ def _launch(name: str, reads: tuple[View, ...], out: View, args: list[int], task
     return Launch(reads, (out,), kernel, args, tasks)
 
 
-def _by_multiplier(wide: View, channels: int) -> View:
-    """(..., channels * multiplier) as (multiplier, ..., channels)."""
-    return by_group(wide, channels).transpose((-1, *range(1, len(wide.shape)), 0))
-
-
-def _inputs(call: Call, steps: list[Step]) -> tuple[View, ...]:
-    """The operands, with each channel of the input repeated for each of its filters."""
-    x, other = call.reads
-    if x.shape[-1] < other.shape[-1]:
-        wide = View.fresh((*x.shape[:-1], other.shape[-1]), x.dtype)
-        copies = _by_multiplier(wide, x.shape[-1])
-        steps.append(Loop.copy(x.broadcast_to(copies.shape), copies))
-        x = wide
-    return contiguous((x, other), steps)
+def _to_pixels(call: Call, is_backward: bool) -> list[Step]:
+    steps: list[Step] = []
+    reads, (out,), window = contiguous(call.reads, steps), call.writes, call.params["window"]
+    rows, chunk, tasks = _divided(out, window)
+    args = [rows, chunk, *_layout(window, out.shape[-1], is_backward)]
+    return [*steps, _launch("depthwise", reads, out, args, tasks)]
 
 
 def conv(_contractor: Contractor, call: Call) -> list[Step]:
-    steps: list[Step] = []
-    reads, (y,), window = _inputs(call, steps), call.writes, call.params["window"]
-    rows, chunk, tasks = _divided(y, window)
-    args = [rows, chunk, *_layout(window, y.shape[-1], is_backward=False)]
-    return [*steps, _launch("depthwise", reads, y, args, tasks)]
+    return _to_pixels(call, is_backward=False)
 
 
 def conv_input_grad(_contractor: Contractor, call: Call) -> list[Step]:
-    steps: list[Step] = []
-    reads, (dx,), window = contiguous(call.reads, steps), call.writes, call.params["window"]
-    filters, wide, after = reads[0].shape[-1], dx, list[Step]()
-    if filters > dx.shape[-1]:
-        wide = View.fresh((*dx.shape[:-1], filters), dx.dtype)
-        after.append(combine_partials(_by_multiplier(wide, dx.shape[-1]), dx))
-    rows, chunk, tasks = _divided(wide, window)
-    args = [rows, chunk, *_layout(window, filters, is_backward=True)]
-    return [*steps, _launch("depthwise", reads, wide, args, tasks), *after]
+    return _to_pixels(call, is_backward=True)
 
 
 def conv_kernel_grad(_contractor: Contractor, call: Call) -> list[Step]:
     steps: list[Step] = []
-    reads, (dk,), window = _inputs(call, steps), call.writes, call.params["window"]
+    reads, (dk,), window = contiguous(call.reads, steps), call.writes, call.params["window"]
     rows, _, tasks = _divided(reads[1], window)
     worth_adding = ceil_div(reads[1].size, 2 * dk.size)  # Partial sums stay smaller than the data.
     chunk, tasks = even_blocks(rows, min(tasks, worth_adding, _MAX_PARTIAL_SUMS))

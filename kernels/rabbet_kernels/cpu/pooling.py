@@ -1,12 +1,10 @@
 """Launches of pooling.c: pooling and its gradients."""
 
-import math
-
 from rabbet_kernels.cpu.launch import Launch, divide_work, library_kernel
 from rabbet_kernels.expansion import contiguous
 from rabbet_kernels.memory import View
 from rabbet_kernels.plan import Call, Step
-from rabbet_kernels.window import in_three_dimensions
+from rabbet_kernels.window import in_three_dimensions, tap_count
 
 POOLS = ("average_pool", "average_pool_grad", "max_pool", "max_pool_grad")
 
@@ -18,7 +16,7 @@ def pool(call: Call) -> list[Step]:
     depth, height, width = spans
     batch, channels = reads[0].shape[0], out.shape[-1]
     image_rows, row_length = depth.output * height.output, width.output * channels
-    row_work = row_length * math.prod(span.size for span in spans)
+    row_work = row_length * tap_count(spans)
 
     # The windows of neighbouring rows overlap, so only one task may add into an image.
     is_gradient = call.op.endswith("_grad")

@@ -9,7 +9,7 @@ from rabbet_kernels.dtypes import ITEMSIZE, LONG_SUM, compute_dtype
 from rabbet_kernels.expansion import by_group, ceil_div, combine_partials, contiguous, is_depthwise
 from rabbet_kernels.memory import View
 from rabbet_kernels.plan import Call, Loop, Step
-from rabbet_kernels.window import in_three_dimensions
+from rabbet_kernels.window import in_three_dimensions, tap_count
 
 POOLS = ("average_pool", "average_pool_grad", "max_pool", "max_pool_grad", "max_pool_pick")
 CONVOLUTIONS = ("conv", "conv_input_grad", "conv_kernel_grad")
@@ -78,7 +78,7 @@ def _pieces(call: Call, x: View, y: View) -> Iterator[tuple[View, View, View]]:
     if all(span.size == span.stride == 1 and span.input == span.output for span in window):
         yield x, x, y
         return
-    pixels, width = math.prod(y.shape[1:-1]), math.prod(s.size for s in window) * x.shape[-1]
+    pixels, width = math.prod(y.shape[1:-1]), tap_count(window) * x.shape[-1]
     images = max(MAX_UNFOLDED_BYTES // (pixels * width * ITEMSIZE[x.dtype]), 1)
     for start in range(0, x.shape[0], images):
         count = min(images, x.shape[0] - start)
