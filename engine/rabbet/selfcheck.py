@@ -1,4 +1,4 @@
-"""Compares every primitive on this machine's executor with the NumPy reference."""
+"""Compares every primitive and kernel of this machine's executor with the NumPy reference."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -76,6 +76,23 @@ def _windows(x: Tensor, kernel: Tensor) -> list[Tensor]:
     ]
 
 
+def _wide_windows(x: Tensor, kernel: Tensor) -> list[Tensor]:
+    """For Winograd's kernels, and for their direct sums under a mask and of large values."""
+    cases = (x, kernel, 1), (x, nn.relu(kernel), 1), (x, kernel, 2.0**16)
+    return [nn.conv(x * scale, taps, padding="same") / scale for x, taps, scale in cases]
+
+
+def _uneven_products(few: Tensor, many: Tensor) -> list[Tensor]:
+    """Few rows in either layout, few columns, and a matrix that is packed ahead of a loop."""
+    wide, square = few @ many.T, many[: many.shape[1]]
+    return [wide, wide @ many, many @ few.T, rb.scan(lambda c, x: (c @ square, x), few, few)[0]]
+
+
+def _long_sums(x: Tensor) -> list[Tensor]:
+    ids, column = (x[:, 0] > 0).astype("int32"), x.reshape(-1, 1)
+    return [rb.cumsum(x, 0), rb.update(x[:2], [ids], x, add=True), column.T @ column]
+
+
 def _pools(x: Tensor) -> list[Tensor]:
     return [pool(x, 3, strides=2, padding="same") for pool in (nn.max_pool, nn.average_pool)]
 
@@ -141,6 +158,9 @@ PROBES = {
             ("convolution", _windows, _IMAGES),
         )
     },
+    "3 x 3 convolution of many channels": Probe(_wide_windows, [(3, 11, 12, 17), (3, 3, 17, 19)]),
+    "thin and packed products": Probe(_uneven_products, [(3, 131), (4099, 131)], derivatives=0),
+    "long sums": Probe(_long_sums, [(1100, 131)], derivatives=0),
     "attention, norms, losses and RNNs": Probe(_layers, [(3, 7, 6), (6, 20), (5, 20)]),
     "control flow": Probe(_control_flow, [(41,)]),
     "collectives": Probe(_across_ranks, [(7, 5)]),

@@ -1,12 +1,18 @@
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import rabbet
+import rabbet_kernels
 from helpers import run_python
-from rabbet import selfcheck
+from rabbet import devices, selfcheck
 from rabbet.__main__ import main
+from rabbet.compiler.pipeline import compile_graph
 from rabbet.primitive import PRIMITIVES, Primitive
 from rabbet_kernels import reference
+from rabbet_kernels.plan import KernelStep, Repeat
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +47,39 @@ def test_check_reaches_every_primitive(monkeypatch):
         function, inputs = selfcheck.prepare(probe)
         rabbet.jit(function).graph(*inputs)
     assert applied == set(PRIMITIVES)
+
+
+def launches_of_check(device):
+    """The kernel steps that run whatever the data, and those of them that are in a loop."""
+    steps = []
+    for probe in selfcheck.PROBES.values():
+        function, inputs = selfcheck.prepare(probe)
+        steps += compile_graph(rabbet.jit(function).graph(*inputs), 0, 0, device).steps
+    loops = [step for step in steps if isinstance(step, Repeat) and isinstance(step.turns, int)]
+    repeated = [step for loop in loops for step in loop.body]
+    return [[s for s in part if isinstance(s, KernelStep)] for part in (steps + repeated, repeated)]
+
+
+def kernels_in(files, pattern):
+    sources = Path(rabbet_kernels.__file__).parent.glob(files)
+    return {name for path in sources for name in re.findall(pattern, path.read_text(), re.M)}
+
+
+def test_check_launches_every_c_kernel():
+    steps, repeated = launches_of_check(devices.cpu())
+    launched = {step.kernel.name for step in steps if not step.kernel.name.startswith("loop_")}
+    assert launched == kernels_in("cpu/c/*.c", r"^\w*KERNEL\((\w+)\)")
+    packed = [step.reads[1] for step in repeated if step.kernel.name == "contract"]
+    assert any(len(panels.shape) == 3 for panels in packed)
+
+
+@pytest.mark.cuda
+def test_check_launches_every_cuda_kernel(gpu):
+    with rabbet.device("cpu"):
+        steps, _ = launches_of_check(devices.gpu(0))
+    launched = {step.kernel.name.rpartition("_")[0] for step in steps if step.kernel.library}
+    # A kernel is a function that deals its work out to the threads.
+    assert launched == kernels_in("cuda/cu/*.cu", r"void (\w+)\(.*\n(?: .*\n)*? +EACH\(")
 
 
 def test_info_reports_a_missing_compiler_in_one_line():
