@@ -37,11 +37,12 @@ def test_state_is_written_only_after_the_last_check():
 
     def function(ids):
         v.assign(v * 2)
-        return (v @ v) * v[ids]
+        return (v @ v) * v[v[ids].astype("int32")]
 
     steps = list(walk(plan_of(function, np.arange(3), updates=1).steps))
     writes = [any(view.buffer.resolve()[0].is_state for view in step.writes) for step in steps]
-    assert writes.index(True) > [step.may_fail for step in steps].index(True)
+    checks = [i for i, step in enumerate(steps) if step.may_fail]
+    assert len(checks) == 2 and writes.index(True) > checks[-1]
 
 
 def test_the_arena_reuses_memory():

@@ -178,7 +178,7 @@ def test_vector_functions_are_within_four_ulp(name, oracle):
         expected = oracle(x.astype("float64")).astype("float32")
     function = getattr(rabbet, name)
     for actual in (on_c(function, x), function(x)):
-        np.testing.assert_allclose(actual, expected, rtol=4 * 2.0**-24 * 2, atol=1.2e-38)
+        np.testing.assert_allclose(actual, expected, rtol=4 * 2.0**-24, atol=1.2e-38)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
