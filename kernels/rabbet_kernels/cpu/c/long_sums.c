@@ -3,6 +3,22 @@
 
 #define COLUMNS 512
 
+/* Adds a row to its totals, and rounds those into `sums` if there are any. */
+INLINE void add_to_totals(double *totals, const T *from, i64 count, T *sums) {
+    typedef T Narrow __attribute__((vector_size(VECTOR_BYTES / 2), aligned(sizeof(T))));
+    typedef double Wide __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(double))));
+    const i64 lanes = VECTOR_BYTES / sizeof(double);
+    i64 j = 0;
+    for (; j + lanes <= count; j += lanes) {
+        const Wide total = *(Wide *)(totals + j) += __builtin_convertvector(*(const Narrow *)(from + j), Wide);
+        if (sums) *(Narrow *)(sums + j) = __builtin_convertvector(total, Narrow);
+    }
+    for (; j < count; j++) {
+        totals[j] += from[j];
+        if (sums) sums[j] = totals[j];
+    }
+}
+
 KERNEL(long_cumsum) {
     const Layout s = *(const Layout *)args;
     for (i64 outer = task * s.chunk; outer < least((task + 1) * s.chunk, s.outer); outer++) {
@@ -13,8 +29,7 @@ KERNEL(long_cumsum) {
         for (i64 first = 0; s.inner > 1 && first < s.inner; first += COLUMNS) {
             const i64 columns = least(COLUMNS, s.inner - first);
             for (i64 j = 0; j < columns; j++) totals[j] = -0.0;
-            for (i64 at = first; at < s.size * s.inner; at += s.inner)
-                for (i64 j = 0; j < columns; j++) sums[at + j] = totals[j] += x[at + j];
+            for (i64 at = first; at < s.size * s.inner; at += s.inner) add_to_totals(totals, x + at, columns, sums + at);
         }
     }
     return 0;
@@ -25,15 +40,6 @@ KERNEL(long_cumsum) {
 typedef struct { i64 row, updates; double *totals; } Bucket;
 #define MAX_BUCKETS (1 << 15)
 _Static_assert(MAX_BUCKETS * sizeof(Bucket) <= SCRATCH_BYTES, "the buckets must fit a thread's scratch");
-
-INLINE void add_to_totals(double *totals, const T *from, i64 count) {
-    typedef T Narrow __attribute__((vector_size(VECTOR_BYTES / 2), aligned(sizeof(T))));
-    typedef double Wide __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(double))));
-    const i64 lanes = VECTOR_BYTES / sizeof(double);
-    i64 j = 0;
-    for (; j + lanes <= count; j += lanes) *(Wide *)(totals + j) += __builtin_convertvector(*(const Narrow *)(from + j), Wide);
-    for (; j < count; j++) totals[j] += from[j];
-}
 
 /* The fourth operand has count / BUSY rows of totals for each task. */
 KERNEL(long_scatter_add) {
@@ -52,7 +58,7 @@ KERNEL(long_scatter_add) {
             /* Rows that are a power of two apart must not share a bucket. */
             Bucket *bucket = buckets + (row + ((row & ~mask) * 0x9E3779B97F4A7C15u >> 48) & mask);
             if (bucket->row == row && bucket->totals) {
-                add_to_totals(bucket->totals, from, s.inner);
+                add_to_totals(bucket->totals, from, s.inner, 0);
                 continue;
             }
             add_row(table + row * s.inner, from, s.inner);
