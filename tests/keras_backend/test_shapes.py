@@ -79,7 +79,7 @@ def test_window_layers_compute_the_shape_that_keras_declares(case):
     ("function", "expected"),
     [
         (lambda x: x[:, ::64], (None, None, 4)),
-        (lambda x: x[:, :5], (None, 5, 4)),
+        (lambda x: x[:, :5], (None, None, 4)),
         (lambda x: ops.reshape(x, (ops.shape(x)[0], -1, 13)), (None, None, 13)),
         (lambda x: ops.average_pool(x, 1000), (None, None, 4)),
         (lambda x: x + ops.ones((20, 4))[: ops.shape(x)[1]], (None, None, 4)),

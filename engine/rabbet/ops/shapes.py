@@ -192,7 +192,8 @@ def _split_view(x: View, *, axis: int, sizes: Shape) -> list[View]:
 
 
 def _concatenate_shape(*parts: Tensor, axis: int) -> Spec:
-    if len({(x.ndim, replace_axis(x.shape, axis)) for x in parts}) > 1:
+    rank, rest = parts[0].ndim, replace_axis(parts[0].shape, axis)
+    if any(x.ndim != rank or replace_axis(x.shape, axis) != rest for x in parts[1:]):
         shapes = " and ".join(map(str, dict.fromkeys(x.shape for x in parts)))
         raise shape_error("concatenate", f"shapes {shapes} may differ only on axis {axis}.")
     size = sum(x.shape[axis] for x in parts)
@@ -242,8 +243,8 @@ def concatenate(parts: Sequence[Any], axis: int = 0) -> Tensor:
 
 def stack(parts: Sequence[Any], axis: int = 0) -> Tensor:
     tensors = promote(*parts)
-    shapes = list(dict.fromkeys(x.shape for x in tensors))
-    if len(shapes) != 1:
+    if not tensors or any(x.shape != tensors[0].shape for x in tensors):
+        shapes = list(dict.fromkeys(x.shape for x in tensors))
         raise shape_error("stack", f"the parts must have one shape, but have {shapes}.")
     return concatenate([expand_dims(x, axis) for x in tensors], axis)
 

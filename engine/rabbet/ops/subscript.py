@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from rabbet.errors import BoundsError, locate, shape_error
+from rabbet.inference.sizes import Size
 from rabbet.ops.creation import tensor
 from rabbet.ops.indexing import check_index, gather, merge_indexed_axes
 from rabbet.ops.shapes import moveaxis, reshape, slice_ranges
@@ -63,6 +64,8 @@ def subscript(x: Tensor, key: Any) -> Tensor:
             continue
         size = x.shape[len(ranges)]
         if isinstance(item, slice):
+            if type(size) is Size:
+                size.note_slice(item)
             ranges.append(range(size)[item])
             shape.append(len(ranges[-1]))
         elif is_advanced:

@@ -3,55 +3,43 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from keras.src import tree
 from keras.src.backend.common.keras_tensor import KerasTensor
 from keras.src.backend.common.stateless_scope import StatelessScope
 from keras.src.backend.common.symbolic_scope import SymbolicScope
 
-import rabbet
-from rabbet.tensors import Spec
-from rabbet.trace import tracing
-
-# A `None` size is tried as the first two of these that fit. Tracing computes nothing, so they can
-# be far enough apart that no stride makes them look alike. The later ones serve a large window, a
-# reshape by an awkward factor and a short table of positions.
-_STAND_INS = (96, 480, 6720, 2 * 720720, 720720, 12, 6)
+from keras_rabbet.src.conversion import convert_to_tensor
+from rabbet import Tensor
+from rabbet.inference.search import results_of
 
 
-def _trace(function: Callable[..., Any], arguments: Any, size: int) -> Any:
-    with StatelessScope(), SymbolicScope(), tracing(is_replayed=False) as trace:
-
-        def stand_in(x: Any) -> Any:
-            if not isinstance(x, KerasTensor):
-                return x
-            return trace.placeholder(
-                Spec(tuple(size if n is None else n for n in x.shape), x.dtype)
-            )
-
-        args, kwargs = tree.map_structure(stand_in, arguments)
-        return function(*args, **kwargs)
+def _is_data(x: Any) -> bool:
+    return hasattr(x, "__rabbet_tensor__") or isinstance(x, int | float | np.ndarray | np.number)
 
 
-def _as_keras_tensor(first: Any, second: Any) -> Any:
-    if not hasattr(first, "__rabbet_tensor__"):
+def _as_keras_tensor(first: Any, *others: Any) -> Any:
+    if not _is_data(first):
         return first
-    return KerasTensor(
-        tuple(a if a == b else None for a, b in zip(first.shape, second.shape)), first.dtype
-    )
+    first = first if hasattr(first, "__rabbet_tensor__") else convert_to_tensor(first)
+    # An axis that is gone at some size, as after a bare `squeeze`, cannot be declared at all.
+    shapes = [x.shape for x in (first, *others) if getattr(x, "ndim", 0) == first.ndim > 0]
+    shape = tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes))
+    return KerasTensor(shape, first.dtype)
 
 
 def compute_output_spec(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    arguments = (args, kwargs)
-    if not any(isinstance(x, KerasTensor) and None in x.shape for x in tree.flatten(arguments)):
-        outputs = _trace(fn, arguments, size=0)
-        return tree.map_structure(_as_keras_tensor, outputs, outputs)
+    symbolic = {id(x): x for x in tree.flatten((args, kwargs)) if isinstance(x, KerasTensor)}
 
-    traced, errors = [], []
-    for size in _STAND_INS:
-        try:
-            traced.append(_trace(fn, arguments, size))
-        except rabbet.ShapeError as error:
-            errors.append(error)
-        if len(traced) == 2:
-            return tree.map_structure(_as_keras_tensor, *traced)
-    raise errors[0]
+    def call(tensors: list[Tensor]) -> Any:
+        stand_ins = dict(zip(symbolic, tensors))
+        given, named = tree.map_structure(lambda x: stand_ins.get(id(x), x), (args, kwargs))
+        with StatelessScope(), SymbolicScope():
+            return fn(*given, **named)
+
+    # Keras also comes here to build a model on a batch, where real values are at hand.
+    is_wiring = bool(symbolic) and getattr(fn, "__name__", None) == "call"
+    results = results_of(call, [(x.shape, x.dtype) for x in symbolic.values()], is_wiring)
+    first, *others = map(tree.flatten, results)
+    alike = [leaves for leaves in others if len(leaves) == len(first)]
+    return tree.pack_sequence_as(results[0], list(map(_as_keras_tensor, first, *alike)))
