@@ -45,7 +45,8 @@ def _bitcast_view(x: View, *, dtype: str) -> View:
 bitcast = Movement("bitcast", _bitcast_shape, view=_bitcast_view, is_stacked=True)
 
 
-def _as_numbers(value: Any) -> Array:
+def as_numbers(value: Any) -> Array:
+    """Outside data as an array of its own width, which may share its memory."""
     array = np.asarray(value)
     if array.dtype == object and not any(isinstance(x, str | bytes | None) for x in array.flat):
         array = np.array(array.tolist())  # What pandas gives for columns of mixed dtypes.
@@ -64,7 +65,7 @@ def host_array(value: Any, dtype: str | None = None) -> Array:
 
     Unless `dtype` is given, 64-bit data narrows to 32 bits, except integers that would change.
     """
-    array = _as_numbers(value)
+    array = as_numbers(value)
     own = NAMES[array.dtype]
     if dtype is None:
         dtype = NARROWED.get(own, own)

@@ -7,7 +7,7 @@ import optree
 from keras.src import tree
 from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
 
-from keras_rabbet.src.conversion import convert_to_tensor, is_scipy_sparse, keeps_64_bits
+from keras_rabbet.src.conversion import convert_to_tensor, is_kept_wide, is_scipy_sparse
 
 
 def _is_numbers(value: Any) -> bool:
@@ -38,15 +38,18 @@ def with_arrays(model: Any, data: Any) -> Any:
     return tuple(map(_lists_as_arrays, data, (inputs, outputs, outputs, *[1] * len(data))))
 
 
+def _for_jit(x: Any) -> Any:
+    """`jit` takes an array where it lies, but may narrow it, and knows no sparse one."""
+    if type(x) is np.ndarray and x.dtype != object and not is_kept_wide(x):
+        return x
+    return convert_to_tensor(x) if hasattr(x, "__array__") or is_scipy_sparse(x) else x
+
+
 def as_batch(model: Any, data: Any) -> Any:
-    """One batch as `jit` takes it, which would narrow a 64-bit array and knows no sparse one."""
-    is_plain = type(data) is tuple and all(type(x) is np.ndarray or x is None for x in data)
-    if is_plain and not keeps_64_bits():
-        return data
-    return optree.tree_map(
-        lambda x: convert_to_tensor(x) if keeps_64_bits() or is_scipy_sparse(x) else x,
-        with_arrays(model, data),
-    )
+    """One batch as `jit` takes it, in the dtypes that `model(x)` would give it."""
+    if type(data) is tuple and all(type(x) is np.ndarray or x is None for x in data):
+        return tuple(map(_for_jit, data))
+    return optree.tree_map(_for_jit, with_arrays(model, data))
 
 
 def count_samples(x: Any) -> int:

@@ -11,15 +11,26 @@ from keras.src.backend.common import dtypes
 import rabbet
 from keras_rabbet.src.layer import is_reading_ids
 from rabbet import Tensor
-from rabbet.ops.creation import are_float32
+from rabbet.exchange import is_on_a_gpu
+from rabbet.ops.creation import are_float32, as_numbers
 from rabbet_kernels.dtypes import INTEGERS
 
 _WEAK = (bool, int, float)
 _WIDE = tuple(dtypes.BIT64_TO_BIT32_DTYPE)
+WIDE_INTEGERS = ("int64", "uint64")
 
 
 def keeps_64_bits() -> bool:
     return config.x64_mode() != "off"
+
+
+def is_kept_wide(x: Any) -> bool:
+    """Whether `x` has 64 bits and keeps them. An array of integers always does: narrowed only if
+    all of it fits, as the engine would, one row would decide where another's arithmetic wraps."""
+    dtype = getattr(x, "dtype", None)
+    if dtype in WIDE_INTEGERS and x.shape:
+        return True
+    return keeps_64_bits() and dtype in _WIDE
 
 
 def is_scipy_sparse(x: Any) -> bool:
@@ -29,8 +40,9 @@ def is_scipy_sparse(x: Any) -> bool:
 def convert_to_tensor(
     x: Any, dtype: Any = None, sparse: bool | None = None, ragged: bool | None = None
 ) -> Tensor:
-    if sparse or ragged:
-        raise ValueError("Rabbet has no sparse or ragged tensors.")
+    """What is sparse, or is asked to be, becomes dense."""
+    if ragged:
+        raise ValueError("Rabbet has no ragged tensors.")
     if type(x) is Tensor and dtype is None:
         return x
     if is_scipy_sparse(x):
@@ -43,7 +55,9 @@ def convert_to_tensor(
                 ids.uncast = x if x.uncast is None else x.uncast
             return ids
         return rabbet.tensor(x, dtype)
-    if keeps_64_bits() and getattr(x, "dtype", None) in _WIDE:
+    if hasattr(x, "__array__") and not (hasattr(x, "__rabbet_tensor__") or is_on_a_gpu(x)):
+        x = as_numbers(x)
+    if is_kept_wide(x):
         return rabbet.tensor(x, x.dtype)
     tensor = rabbet.tensor(x)
     is_python_data = not hasattr(x, "dtype") and not tensor.is_traced
@@ -81,6 +95,11 @@ def canonical(x: Any) -> Tensor:
 
 def floating(x: Any) -> Tensor:
     return promote(x, inexact=True)[0]
+
+
+def with_room_to_square(x: Tensor) -> Tensor:
+    """A 16-bit float in a dtype that holds its square. bfloat16 has all of float32's range."""
+    return x.astype({"float16": "float32", "bfloat16": "float64"}.get(x.dtype, x.dtype))
 
 
 def or_floatx(dtype: Any) -> str:
