@@ -17,6 +17,7 @@ from rabbet.ops.elementwise import (
     maximum,
     minimum,
     sign,
+    sin,
     sqrt,
     where,
 )
@@ -29,19 +30,30 @@ def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
 
 
 def _with_slope(y: Tensor, x: Tensor, slope: Callable[[], Tensor]) -> Tensor:
-    return with_gradient([cast(y, x.dtype)], [x], lambda grad: [grad * slope()])[0]
+    return with_gradient([cast(y, x.dtype)], [x], lambda grad: [cast(grad * slope(), x.dtype)])[0]
+
+
+def sinc(x: Tensor) -> Tensor:
+    """In the dtype of `x`. Near 0 by its series, since the quotient's derivatives cancel there."""
+    angle = math.pi * x
+    is_near = abs(angle) < 0.5
+    near, far = where(is_near, angle, 0), where(is_near, 1, angle)
+    series = _polynomial(-near * near, [1 / math.factorial(2 * k + 1) for k in range(8)])
+    return where(is_near, series, sin(far) / far)
 
 
 def arcsinh(x: Tensor) -> Tensor:
-    size = abs(cast(x, "float64"))
+    wide = cast(x, "float64")
+    size = abs(wide)
     small = minimum(size, 1e150)  # Its square is finite, and past it the function is a logarithm.
     y = log1p(small + small * small / (1 + sqrt(1 + small * small))) + log(maximum(size / 1e150, 1))
-    return _with_slope(where(x < 0, -y, y), x, lambda: 1 / sqrt(1 + x * x))
+    return _with_slope(where(x < 0, -y, y), x, lambda: 1 / sqrt(1 + wide * wide))
 
 
 def arccosh(x: Tensor) -> Tensor:
     wide = cast(x, "float64")
-    return _with_slope(2 * arcsinh(sqrt((wide - 1) / 2)), x, lambda: 1 / sqrt((x - 1) * (x + 1)))
+    y = 2 * arcsinh(sqrt((wide - 1) / 2))
+    return _with_slope(y, x, lambda: 1 / sqrt((wide - 1) * (wide + 1)))
 
 
 def arctanh(x: Tensor) -> Tensor:

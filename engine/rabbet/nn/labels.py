@@ -41,7 +41,11 @@ def label_mask(labels: Any, scores: Tensor, axis: int) -> Tensor:
             f"labels of shape {labels.shape} must be shaped as {scores.shape} less axis {axis}."
         )
         raise shape_error(op, problem)
-    classes, advice = scores.shape[axis], "Check the labels, or give the model more outputs."
+    classes = scores.shape[axis]
+    advice = (
+        "Check the labels, or give the model more outputs. If this label marks positions to skip, "
+        "as -100 often does, give it to Keras's loss as `ignore_class`."
+    )
     positions = check_index(op, labels, classes, wrap=False, noun="label", advice=advice)
     return one_hot(cast(positions, "int32"), classes, axis, "bool")
 
@@ -65,4 +69,5 @@ def cross_entropy(logits: Any, targets: Any, axis: int = -1) -> Tensor:
     if logits.shape != targets.shape:
         problem = f"logits of shape {logits.shape} and targets of shape {targets.shape} must match."
         raise shape_error("cross_entropy", problem)
-    return -(targets * log_softmax(logits, axis)).sum(axis)
+    logits, dtype = widen(logits)
+    return cast(-(targets * log_softmax(logits, axis)).sum(axis), dtype)

@@ -3,8 +3,9 @@
 from typing import Any
 
 import rabbet
-from keras_rabbet.src.conversion import canonical, floating
+from keras_rabbet.src.conversion import canonical, floating, with_room_to_square
 from rabbet import Tensor, nn, where
+from rabbet.nn.activations import widen
 from rabbet.ops.reductions import positions_along
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -111,6 +112,12 @@ def sparse_plus(x: Any) -> Tensor:
     return where(x >= 1, x, nn.relu(x + 1) ** 2 / 4)
 
 
+def squareplus(x: Any, b: Any = 4) -> Tensor:
+    x = floating(x)
+    wide = with_room_to_square(x)
+    return ((wide + rabbet.sqrt(wide * wide + rabbet.cast(b, wide.dtype))) / 2).astype(x.dtype)
+
+
 def softsign(x: Any) -> Tensor:
     x = floating(x)
     return x / (1 + abs(x))
@@ -125,8 +132,8 @@ def log_softmax(x: Any, axis: Any = -1) -> Tensor:
 
 
 def sparsemax(x: Any, axis: int = -1) -> Tensor:
-    x = floating(x)
+    x, dtype = widen(floating(x))
     ranks = positions_along(x.shape, axis % x.ndim) + 1
     # The level at which the excess of the largest k values sums to 1 is highest for the right k.
     levels = (rabbet.cumsum(rabbet.flip(rabbet.sort(x, axis), axis), axis) - 1) / ranks
-    return nn.relu(x - levels.max(axis, keepdims=True))
+    return nn.relu(x - levels.max(axis, keepdims=True)).astype(dtype)

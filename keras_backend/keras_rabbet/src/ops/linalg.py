@@ -8,15 +8,22 @@ import ml_dtypes
 from keras.src import tree
 
 import rabbet
-from keras_rabbet.src.conversion import canonical, convert_to_tensor, floating, promote
+from keras_rabbet.src.conversion import (
+    canonical,
+    convert_to_tensor,
+    floating,
+    promote,
+    with_room_to_square,
+)
 from rabbet import Tensor
 from rabbet.autodiff import push_forward
+from rabbet.dtypes import REAL_OF
 from rabbet.errors import shape_error
 from rabbet.ops import linalg
 from rabbet.ops.arguments import check_axes
 from rabbet.ops.elementwise import root
 from rabbet.ops.matrices import adjoint, eye_like
-from rabbet_kernels.dtypes import compute_dtype
+from rabbet_kernels.dtypes import COMPLEX, compute_dtype
 
 
 def cholesky(a: Any, upper: bool = False) -> Tensor:
@@ -98,29 +105,38 @@ def matrix_power(a: Any, n: int) -> Tensor:
     x = inv(a) if n < 0 else canonical(a)
     if abs(n) < 2:
         return x if n else rabbet.broadcast_to(eye_like(x), x.shape)
-    power = matrix_power(x @ x, abs(n) // 2)
-    return power @ x if n % 2 else power
+    wide = x.astype(compute_dtype(x.dtype))
+    power = matrix_power(wide @ wide, abs(n) // 2)
+    return (power @ wide if n % 2 else power).astype(x.dtype)
 
 
 def _vector_norm(x: Tensor, order: Any, axes: tuple[int, ...]) -> Tensor:
     if order in (None, 2, "fro"):
+        x = abs(x) if x.dtype in COMPLEX else x  # `abs` would hide the curvature at 0.
         return root(rabbet.sum(x * x, axes, keepdims=True))
+    x = abs(x)
     if order == 0:
         return rabbet.sum(x != 0, axes, keepdims=True).astype(x.dtype)
+    if order == 1 or not (x.size or math.isinf(order)):
+        return rabbet.sum(x, axes, keepdims=True)
+    extreme = (rabbet.max if order > 0 else rabbet.min)(x, axes, keepdims=True)
     if math.isinf(order):
-        return (rabbet.max if order > 0 else rabbet.min)(x, axes, keepdims=True)
-    return rabbet.sum(x**order, axes, keepdims=True) ** (1 / order)
+        return extreme
+    # In units of the term that counts most, no power can overflow.
+    unit = rabbet.stop_gradient(rabbet.where((extreme > 0) & (extreme < math.inf), extreme, 1))
+    return unit * rabbet.sum((x / unit) ** order, axes, keepdims=True) ** (1 / order)
 
 
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor:
     x = floating(x)
+    x, dtype = with_room_to_square(x), REAL_OF.get(x.dtype, x.dtype)
     axes = check_axes("norm", axis, x.shape)
     if ord is None or (len(axes) == 1 and not isinstance(ord, str)):
-        result = _vector_norm(abs(x), ord, axes)
+        result = _vector_norm(x, ord, axes)
     elif len(axes) != 2 or ord not in ("fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf):
         raise ValueError(f"norm: ord={ord!r} is not supported over {len(axes)} axes.")
     elif ord == "fro":
-        result = _vector_norm(abs(x), ord, axes)
+        result = _vector_norm(x, ord, axes)
     elif ord in ("nuc", 2, -2):
         values = svd(rabbet.moveaxis(x, axes, (-2, -1)), compute_uv=False)
         total = values.sum(-1) if ord == "nuc" else values[..., 0 if ord == 2 else -1]
@@ -128,7 +144,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> T
     else:
         summed, compared = axes[::-1] if math.isinf(ord) else axes
         result = _vector_norm(abs(x).sum(summed, keepdims=True), ord * math.inf, (compared,))
-    return result if keepdims else rabbet.squeeze(result, axes)
+    return (result if keepdims else rabbet.squeeze(result, axes)).astype(dtype)
 
 
 def jvp(fun: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool = False) -> Any:

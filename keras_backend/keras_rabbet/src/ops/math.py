@@ -3,7 +3,13 @@
 from typing import Any
 
 import rabbet
-from keras_rabbet.src.conversion import canonical, convert_to_tensor, floating, promote
+from keras_rabbet.src.conversion import (
+    canonical,
+    convert_to_tensor,
+    floating,
+    promote,
+    with_room_to_square,
+)
 from keras_rabbet.src.ops.signals import *  # noqa: F403
 from keras_rabbet.src.ops.signals import as_pair
 from rabbet import Tensor, special
@@ -11,7 +17,7 @@ from rabbet.dtypes import COMPLEX_OF
 from rabbet.errors import shape_error
 from rabbet.ops import linalg, searching
 from rabbet.ops.elementwise import root
-from rabbet_kernels.dtypes import reduction_identity
+from rabbet_kernels.dtypes import compute_dtype, reduction_identity
 
 
 def erf(x: Any) -> Tensor:
@@ -46,7 +52,8 @@ def cdist(x: Any, y: Any) -> Tensor:
     x, y = promote(x, y, inexact=True)
     if min(x.ndim, y.ndim) < 2 or x.shape[-1] != y.shape[-1]:
         raise shape_error("cdist", f"shapes {x.shape} and {y.shape} must hold rows of one length.")
-    return root(rabbet.square(x[..., None, :] - y[..., None, :, :]).sum(-1))
+    gaps = with_room_to_square(x)[..., None, :] - with_room_to_square(y)[..., None, :, :]
+    return root(rabbet.square(gaps).sum(-1)).astype(x.dtype)
 
 
 def _get_complex_tensor_from_tuple(x: Any) -> Tensor:
@@ -64,9 +71,10 @@ def _by_segment(reducer: str) -> Any:
         if num_segments is None:
             num_segments = ids.values_for("A segment op without `num_segments`").max(initial=-1) + 1
         count, empty = int(num_segments), reduction_identity(reducer, data.dtype)
-        totals = rabbet.full((count + 1, *data.shape[ids.ndim :]), empty, data.dtype)
+        totals = rabbet.full((count + 1, *data.shape[ids.ndim :]), empty, compute_dtype(data.dtype))
         ids = rabbet.where((ids >= 0) & (ids < count), ids, count)
-        return searching.combine_at(totals, [ids], data, getattr(rabbet, reducer))[:count]
+        totals = searching.combine_at(totals, [ids], data, getattr(rabbet, reducer))
+        return totals[:count].astype(data.dtype)
 
     return reduce
 

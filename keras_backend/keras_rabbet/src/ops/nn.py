@@ -7,7 +7,14 @@ from keras.src.backend import config
 from keras.src.backend.common.standardization import standardize_data_format
 
 import rabbet
-from keras_rabbet.src.conversion import canonical, convert_to_tensor, floating, or_floatx, promote
+from keras_rabbet.src.conversion import (
+    canonical,
+    convert_to_tensor,
+    floating,
+    or_floatx,
+    promote,
+    with_room_to_square,
+)
 from keras_rabbet.src.ops.activations import *  # noqa: F403
 from keras_rabbet.src.ops.pixels import *  # noqa: F403
 from keras_rabbet.src.parallel.replica import running
@@ -108,7 +115,8 @@ def multi_hot(
 
 
 def _clipped(probabilities: Tensor) -> Tensor:
-    return rabbet.clip(probabilities, config.epsilon(), 1 - config.epsilon())
+    """In at least float32, since in 16 bits `1 - epsilon` is 1."""
+    return rabbet.clip(widen(probabilities)[0], config.epsilon(), 1 - config.epsilon())
 
 
 def _log_probabilities(output: Tensor, axis: int) -> Tensor:
@@ -129,7 +137,7 @@ def categorical_crossentropy(
     target, output = _same_shape("categorical_crossentropy", target, output)
     if from_logits:
         return nn.cross_entropy(output, target, axis)
-    return -(target * _log_probabilities(output, axis)).sum(axis)
+    return -(target * _log_probabilities(widen(output)[0], axis)).sum(axis).astype(output.dtype)
 
 
 def sparse_categorical_crossentropy(
@@ -141,7 +149,7 @@ def sparse_categorical_crossentropy(
     if from_logits:
         return nn.sparse_cross_entropy(output, target, axis)
     chosen = rabbet.where(label_mask(target, output, axis), output, 0).sum(axis)
-    return -rabbet.log(_clipped(chosen / output.sum(axis)))
+    return -rabbet.log(_clipped(chosen / widen(output)[0].sum(axis))).astype(output.dtype)
 
 
 def binary_crossentropy(target: Any, output: Any, from_logits: bool = False) -> Tensor:
@@ -149,8 +157,9 @@ def binary_crossentropy(target: Any, output: Any, from_logits: bool = False) -> 
     target, output = _same_shape("binary_crossentropy", rabbet.cast(target, output.dtype), output)
     if from_logits:
         return target * nn.softplus(-output) + (1 - target) * nn.softplus(output)
-    output = _clipped(output)
-    return -(target * rabbet.log(output) + (1 - target) * rabbet.log(1 - output))
+    chance = _clipped(output)
+    loss = -(target * rabbet.log(chance) + (1 - target) * rabbet.log(1 - chance))
+    return loss.astype(output.dtype)
 
 
 def ctc_loss(
@@ -182,7 +191,8 @@ def psnr(x1: Any, x2: Any, max_val: Any) -> Tensor:
     a, b = promote(x1, x2, inexact=True)
     if a.shape != b.shape:
         raise shape_error("psnr", f"shapes {a.shape} and {b.shape} must match.")
-    errors = widen(a - b)[0] / convert_to_tensor(max_val, widen(a)[0].dtype)
+    errors = with_room_to_square(a) - b
+    errors = errors / convert_to_tensor(max_val, errors.dtype)
     return (rabbet.log((errors * errors).mean()) * (-10 / math.log(10))).astype(a.dtype)
 
 

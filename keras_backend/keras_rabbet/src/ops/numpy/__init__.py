@@ -7,3 +7,4 @@ from keras_rabbet.src.ops.numpy.ordering import *  # noqa: F403
 from keras_rabbet.src.ops.numpy.products import *  # noqa: F403
 from keras_rabbet.src.ops.numpy.reductions import *  # noqa: F403
 from keras_rabbet.src.ops.numpy.shapes import *  # noqa: F403
+from keras_rabbet.src.ops.numpy.statistics import *  # noqa: F403

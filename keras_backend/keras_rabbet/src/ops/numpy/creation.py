@@ -1,14 +1,17 @@
 """Ops that make tensors."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 import rabbet
-from keras_rabbet.src.conversion import canonical, convert_to_tensor, or_floatx, promote
+from keras_rabbet.src.conversion import canonical, convert_to_tensor, floating, or_floatx, promote
 from rabbet import Tensor, special
 from rabbet.errors import shape_error
 from rabbet.ops import matrices
+from rabbet.ops.reductions import positions_along
+from rabbet_kernels.dtypes import COMPLEX, INTEGERS
 
 
 def array(x: Any, dtype: Any = None) -> Tensor:
@@ -52,6 +55,30 @@ def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) ->
     return rabbet.arange(start, stop, 1 if step is None else step, or_floatx(dtype))
 
 
+def _ends(start: Any, stop: Any) -> tuple[Tensor, Tensor, str]:
+    """The ends of a range in 64 bits, so that its points are rounded once, and their dtype."""
+    dtype = promote(start, stop, inexact=True)[0].dtype
+    wide = "complex128" if dtype in COMPLEX else "float64"
+    return convert_to_tensor(start, wide), convert_to_tensor(stop, wide), dtype
+
+
+def _pinned(points: Tensor, start: Tensor, stop: Tensor, endpoint: bool) -> Tensor:
+    """`points` with exactly these ends along the first axis."""
+    places = positions_along(points.shape, 0)
+    points = rabbet.where(places == len(points) - 1, stop, points) if endpoint else points
+    return rabbet.where(places == 0, start, points)
+
+
+def _evenly(start: Tensor, stop: Tensor, num: int, endpoint: bool) -> tuple[Tensor, Tensor]:
+    """The points along a new first axis, and their step. A whole step gives whole numbers."""
+    if (count := int(num)) < 0:
+        raise ValueError(f"The number of points must be from 0 up, not {count}.")
+    gaps = count - bool(endpoint)
+    step = (stop - start) / (gaps if gaps > 0 else math.nan)
+    offsets = positions_along((count, *step.shape), 0) * (step if gaps > 0 else stop - start)
+    return _pinned(start + offsets, start, stop, endpoint), step
+
+
 def linspace(
     start: Any,
     stop: Any,
@@ -61,14 +88,12 @@ def linspace(
     dtype: Any = None,
     axis: int = 0,
 ) -> Any:
-    start, stop = promote(start, stop, inexact=True)
-    fractions, step = np.linspace(0, 1, int(num), endpoint=endpoint, retstep=True)
-    along = rabbet.tensor(fractions, start.dtype).reshape(-1, *[1] * max(start.ndim, stop.ndim))
-    points = rabbet.moveaxis(start * (1 - along) + stop * along, 0, axis)
-    if dtype is not None:
-        is_integer = "int" in or_floatx(dtype)
-        points = convert_to_tensor(rabbet.floor(points) if is_integer else points, dtype)
-    return (points, (stop - start) * float(step)) if retstep else points
+    start, stop, own = _ends(start, stop)
+    points, step = _evenly(start, stop, num, endpoint)
+    dtype = or_floatx(dtype or own)
+    points = rabbet.floor(points) if dtype in INTEGERS else points
+    points = rabbet.moveaxis(points.astype(dtype), 0, axis)
+    return (points, step.astype(own)) if retstep else points
 
 
 def logspace(
@@ -80,8 +105,21 @@ def logspace(
     dtype: Any = None,
     axis: int = 0,
 ) -> Tensor:
-    exponents = linspace(start, stop, num, endpoint, axis=axis)
-    return convert_to_tensor(convert_to_tensor(base, exponents.dtype) ** exponents, dtype)
+    start, stop, own = _ends(start, stop)
+    exponents = rabbet.moveaxis(_evenly(start, stop, num, endpoint)[0], 0, axis)
+    return convert_to_tensor(convert_to_tensor(base, exponents.dtype) ** exponents, dtype or own)
+
+
+def geomspace(
+    start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0
+) -> Tensor:
+    """Keras declares floats, whatever `dtype` asks for."""
+    dtype = floating(convert_to_tensor(start, dtype)).dtype
+    start, stop, _ = _ends(start, stop)
+    sign = rabbet.sign(start)
+    exponents, _ = _evenly(rabbet.log(start / sign), rabbet.log(stop / sign), num, endpoint)
+    points = _pinned(sign * rabbet.exp(exponents), start, stop, endpoint)
+    return rabbet.moveaxis(points.astype(dtype), 0, axis)
 
 
 def _window_length(op: str, x: Any) -> int:

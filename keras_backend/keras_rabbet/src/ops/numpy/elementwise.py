@@ -9,12 +9,19 @@ import numpy as np
 from keras.src.backend.common.backend_utils import vectorize_impl
 
 import rabbet
-from keras_rabbet.src.conversion import canonical, convert_to_tensor, floating, promote
+from keras_rabbet.src.conversion import (
+    WIDE_INTEGERS,
+    canonical,
+    convert_to_tensor,
+    floating,
+    promote,
+)
 from keras_rabbet.src.ops.transforms import vectorized_map
 from rabbet import Tensor, special
-from rabbet.nn import resampling
+from rabbet.nn.activations import widen
 from rabbet.ops import elementwise
 from rabbet.ops.creation import bitcast
+from rabbet_kernels.dtypes import INTEGERS
 
 _Op = Callable[..., Tensor]
 
@@ -27,8 +34,30 @@ def _binary(function: _Op, inexact: bool = False) -> _Op:
     return lambda x1, x2: function(*promote(x1, x2, inexact=inexact))
 
 
+def _before_narrowing(function: _Op) -> _Op:
+    """For an op whose result may fit the 32 bits that Keras declares where its operands do not."""
+
+    def call(x1: Any, x2: Any) -> Tensor:
+        operands = [x if type(x) in (bool, int, float) else convert_to_tensor(x) for x in (x1, x2)]
+        narrow = promote(*operands)
+        is_wide = any(getattr(x, "dtype", None) in WIDE_INTEGERS for x in operands)
+        if not is_wide or narrow[0].dtype not in INTEGERS:
+            return function(*narrow)
+        dtype = "uint64" if narrow[0].dtype.startswith("u") else "int64"
+        result = function(*(rabbet.cast(x, dtype) for x in operands))
+        return result if result.dtype == "bool" else result.astype(narrow[0].dtype)
+
+    return call
+
+
 def _floating(function: _Op) -> _Op:
     return _unary(function, inexact=True)
+
+
+def _rounded_once(function: _Op, *operands: Any) -> Tensor:
+    """For a composition, whose steps could overflow or lose their digits in 16 bits."""
+    tensors = promote(*operands, inexact=True)
+    return function(*(widen(x)[0] for x in tensors)).astype(tensors[0].dtype)
 
 
 def _bitwise(function: _Op) -> _Op:
@@ -43,21 +72,21 @@ add = _binary(rabbet.add)
 subtract = _binary(rabbet.subtract)
 multiply = _binary(rabbet.multiply)
 divide = true_divide = _binary(rabbet.divide, inexact=True)
-floor_divide = _binary(rabbet.floor_divide)
-mod = _binary(rabbet.mod)
-fmod = _binary(rabbet.fmod)
+floor_divide = _before_narrowing(rabbet.floor_divide)
+mod = _before_narrowing(rabbet.mod)
+fmod = _before_narrowing(rabbet.fmod)
 negative = _unary(rabbet.negative)
 abs = absolute = _unary(rabbet.abs)
 sign = _unary(rabbet.sign)
-maximum = _binary(rabbet.maximum)
-minimum = _binary(rabbet.minimum)
+maximum = _before_narrowing(rabbet.maximum)
+minimum = _before_narrowing(rabbet.minimum)
 
-equal = _binary(rabbet.equal)
-not_equal = _binary(rabbet.not_equal)
-less = _binary(rabbet.less)
-less_equal = _binary(rabbet.less_equal)
-greater = _binary(rabbet.greater)
-greater_equal = _binary(rabbet.greater_equal)
+equal = _before_narrowing(rabbet.equal)
+not_equal = _before_narrowing(rabbet.not_equal)
+less = _before_narrowing(rabbet.less)
+less_equal = _before_narrowing(rabbet.less_equal)
+greater = _before_narrowing(rabbet.greater)
+greater_equal = _before_narrowing(rabbet.greater_equal)
 isnan = _unary(rabbet.isnan)
 isfinite = _unary(rabbet.isfinite)
 
@@ -69,7 +98,6 @@ bitwise_or = _bitwise(rabbet.bitwise_or)
 bitwise_xor = _bitwise(rabbet.bitwise_xor)
 bitwise_invert = bitwise_not = _unary(rabbet.invert)
 left_shift = bitwise_left_shift = _bitwise(rabbet.left_shift)
-right_shift = bitwise_right_shift = _bitwise(rabbet.right_shift)
 
 floor = _floating(rabbet.floor)
 ceil = _floating(rabbet.ceil)
@@ -87,16 +115,21 @@ tanh = _floating(rabbet.tanh)
 arcsin = _floating(rabbet.arcsin)
 arccos = _floating(rabbet.arccos)
 arctan = _floating(rabbet.arctan)
-arctan2 = _binary(elementwise.arctan2, inexact=True)
 arcsinh = _floating(special.arcsinh)
 arccosh = _floating(special.arccosh)
 arctanh = _floating(special.arctanh)
 i0 = _floating(special.i0)
-sinc = _floating(resampling.sinc)
 
 real = _unary(elementwise.real)
 imag = _unary(elementwise.imag)
 conj = conjugate = _unary(elementwise.conjugate)
+
+
+def right_shift(x: Any, y: Any) -> Tensor:
+    return _before_narrowing(rabbet.right_shift)(x, y)
+
+
+bitwise_right_shift = right_shift
 
 
 def logical_not(x: Any) -> Tensor:
@@ -116,24 +149,40 @@ def reciprocal(x: Any) -> Tensor:
     return 1 / floating(x)
 
 
+def arctan2(x1: Any, x2: Any) -> Tensor:
+    return _rounded_once(elementwise.arctan2, x1, x2)
+
+
+def sinc(x: Any) -> Tensor:
+    return _rounded_once(special.sinc, x)
+
+
+def exp2(x: Any) -> Tensor:
+    return _rounded_once(lambda x: rabbet.exp(x * math.log(2)), x)
+
+
 def log2(x: Any) -> Tensor:
-    return log(x) / math.log(2)
+    return _rounded_once(lambda x: rabbet.log(x) / math.log(2), x)
 
 
 def log10(x: Any) -> Tensor:
-    return log(x) / math.log(10)
+    return _rounded_once(lambda x: rabbet.log(x) / math.log(10), x)
+
+
+def _log_of_sum(a: Tensor, b: Tensor, log_of_base: float) -> Tensor:
+    # Either order gives the whole smooth function, so all its derivatives are right at a tie,
+    # which those of `maximum` and `abs` are not.
+    high, low = rabbet.where(a < b, b, a), rabbet.where(a < b, a, b)
+    gap = rabbet.where((a == b) & ~rabbet.isfinite(a), 0, low - high)
+    return high + rabbet.log1p(rabbet.exp(gap * log_of_base)) / log_of_base
 
 
 def logaddexp(x1: Any, x2: Any) -> Tensor:
-    a, b = promote(x1, x2, inexact=True)
-    both_infinite = (a == b) & ~rabbet.isfinite(a)
-    gap = rabbet.where(both_infinite, 0, abs(a - b))
-    return rabbet.maximum(a, b) + rabbet.log1p(rabbet.exp(-gap))
+    return _rounded_once(lambda a, b: _log_of_sum(a, b, 1), x1, x2)
 
 
 def logaddexp2(x1: Any, x2: Any) -> Tensor:
-    a, b = promote(x1, x2, inexact=True)
-    return logaddexp(a * math.log(2), b * math.log(2)) / math.log(2)
+    return _rounded_once(lambda a, b: _log_of_sum(a, b, math.log(2)), x1, x2)
 
 
 def ldexp(x1: Any, x2: Any) -> Tensor:

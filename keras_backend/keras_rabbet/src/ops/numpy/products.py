@@ -9,6 +9,7 @@ from rabbet import Tensor
 from rabbet.errors import shape_error
 from rabbet.ops import elementwise, linalg
 from rabbet.ops.arguments import check_axes
+from rabbet_kernels.dtypes import compute_dtype
 
 
 def _factors(*operands: Any) -> list[Tensor]:
@@ -73,14 +74,20 @@ def cross(
 ) -> Tensor:
     if axis is not None:
         axisa = axisb = axisc = axis
-    a, b = (rabbet.unstack(x, own) for x, own in zip(promote(x1, x2), (axisa, axisb)))
+    tensors = promote(x1, x2)
+    dtype = tensors[0].dtype  # In float16 the products may overflow where their difference fits.
+    a, b = (
+        rabbet.unstack(x.astype(compute_dtype(dtype)), own)
+        for x, own in zip(tensors, (axisa, axisb))
+    )
     if not {len(a), len(b)} <= {2, 3}:
         problem = f"vectors must have dimension 2 or 3, not {len(a)} and {len(b)}."
         raise shape_error("cross", problem)
     if len(a) == len(b) == 2:
-        return a[0] * b[1] - a[1] * b[0]
+        return (a[0] * b[1] - a[1] * b[0]).astype(dtype)
     a, b = ([*parts, rabbet.zeros_like(parts[0])][:3] for parts in (a, b))
-    return rabbet.stack([a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)], axisc)
+    parts = [a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)]
+    return rabbet.stack(parts, axisc).astype(dtype)
 
 
 def slogdet(x: Any) -> tuple[Tensor, ...]:

@@ -3,11 +3,10 @@
 from typing import Any
 
 import rabbet
-from keras_rabbet.src.conversion import along, canonical, convert_to_tensor, floating, promote
+from keras_rabbet.src.conversion import along, canonical, convert_to_tensor, floating
 from keras_rabbet.src.ops.transforms import associative_scan
 from rabbet import Tensor
-from rabbet.errors import shape_error
-from rabbet.ops.arguments import check_axes
+from rabbet.nn.activations import widen
 from rabbet.ops.reductions import count
 from rabbet_kernels.dtypes import compute_dtype
 
@@ -19,31 +18,6 @@ def sum(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
 def prod(x: Any, axis: Any = None, keepdims: bool = False, dtype: Any = None) -> Tensor:
     x = canonical(x) if dtype is None else convert_to_tensor(x, dtype)
     return convert_to_tensor(rabbet.prod(x, axis, keepdims), dtype)
-
-
-def mean(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
-    return rabbet.mean(floating(x), axis, keepdims)
-
-
-def var(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
-    return rabbet.nn.moments(floating(x), axis, keepdims)[1]
-
-
-def std(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
-    return rabbet.sqrt(var(x, axis, keepdims))
-
-
-def average(x: Any, axis: Any = None, weights: Any = None) -> Tensor:
-    if weights is None:
-        return mean(x, axis)
-    x, weights = promote(x, weights, inexact=True)
-    if axis is not None and weights.ndim < x.ndim:  # They are laid out as the averaged axes.
-        axes = check_axes("average", axis, x.shape)
-        if weights.shape != tuple(x.shape[i] for i in axes):
-            raise shape_error("average", f"weights {weights.shape} miss axes {axes} of {x.shape}.")
-        weights = weights.reshape((*weights.shape, *[1] * (x.ndim - len(axes))))
-        weights = rabbet.moveaxis(weights, range(len(axes)), axes)
-    return (x * weights).sum(axis) / rabbet.broadcast_to(weights, x.shape).sum(axis)
 
 
 def _extreme(reduce: Any, combine: Any, x: Any, axis: Any, keepdims: bool, initial: Any) -> Tensor:
@@ -104,9 +78,9 @@ def diff(a: Any, n: int = 1, axis: int = -1) -> Tensor:
 
 
 def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
-    heights = rabbet.moveaxis(floating(y), axis, -1)
+    heights, dtype = widen(rabbet.moveaxis(floating(y), axis, -1))
     if x is not None:
         x = convert_to_tensor(x, heights.dtype)
         dx = diff(x if x.ndim == 1 else rabbet.moveaxis(x, axis, -1))
     widths = convert_to_tensor(dx, heights.dtype)
-    return (widths * (heights[..., 1:] + heights[..., :-1])).sum(-1) / 2
+    return ((widths * (heights[..., 1:] + heights[..., :-1])).sum(-1) / 2).astype(dtype)

@@ -164,13 +164,28 @@ def pad(x: Any, pad_width: Any, mode: Any = "constant", constant_values: Any = N
                 size, fold = x.shape[axis], EDGES[_EDGE_OF_MODE[mode]]
                 x = rabbet.take(x, fold(rabbet.arange(-low, size + high), size), axis)
         return x
-    padded = rabbet.pad(x, widths)
     if constant_values is None or (
         isinstance(constant_values, int | float) and not constant_values
     ):
-        return padded
+        return rabbet.pad(x, widths)
+    values = convert_to_tensor(constant_values, x.dtype)
+    if values.shape not in ((2,), (1, 2), (x.ndim, 1), (x.ndim, 2)):
+        return _framed(x, widths, values.reshape(()) if values.size == 1 else values)
+    # A value for each side. As in NumPy, a corner takes that of its last axis.
+    for axis, pair in enumerate(rabbet.broadcast_to(values, (x.ndim, 2))):
+        for side, value in enumerate(pair):
+            border = [[0, 0] for _ in widths]
+            border[axis][side] = widths[axis][side]
+            x = _framed(x, border, value)
+    return x
+
+
+def _framed(x: Tensor, widths: list[list[int]], fill: Tensor) -> Tensor:
+    padded = rabbet.pad(x, widths)
+    if padded.shape == x.shape:
+        return x
     is_inside = rabbet.pad(rabbet.ones(x.shape, "bool"), widths)
-    return rabbet.where(is_inside, padded, rabbet.cast(constant_values, x.dtype))
+    return rabbet.where(is_inside, padded, rabbet.broadcast_to(fill, padded.shape))
 
 
 def meshgrid(*x: Any, indexing: str = "xy") -> list[Tensor]:

@@ -1,0 +1,78 @@
+"""What a model makes of 64-bit integers and of sparse data."""
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+from keras import ops
+
+import rabbet
+
+
+class Hashing(keras.Model):
+    def call(self, ids):
+        return ids * 100_003 % 1000
+
+
+def as_generator(x):
+    return ((x[i : i + 1],) for i in range(len(x)))
+
+
+WAYS_IN = {
+    "call": lambda model, x: model(x),
+    "call on a tensor": lambda model, x: model(ops.array(x)),
+    "call on a frame": lambda model, x: model(pd.DataFrame(x)),
+    "predict": lambda model, x: model.predict(x, batch_size=1, verbose=0),
+    "predict on a frame": lambda model, x: model.predict(pd.DataFrame(x), batch_size=1, verbose=0),
+    "predict on a generator": lambda model, x: model.predict(as_generator(x), verbose=0),
+    "a batch": lambda model, x: model.predict_on_batch(x),
+    "a batch as a list": lambda model, x: model.predict_on_batch(x.tolist()),
+    "a batch as a frame": lambda model, x: model.predict_on_batch(pd.DataFrame(x)),
+    "a batch of objects": lambda model, x: model.predict_on_batch(x.astype(object)),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_IN)
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+@pytest.mark.parametrize("run_eagerly", [False, True])
+def test_a_row_of_ids_does_not_depend_on_its_neighbours(way, dtype, run_eagerly):
+    model, ids = Hashing(), np.array([[70_001], [2**41 + 5]], dtype)
+    model.compile(run_eagerly=run_eagerly)
+    for rows in (ids, ids[:1]):
+        np.testing.assert_array_equal(WAYS_IN[way](model, rows), rows * 100_003 % 1000)
+
+
+@pytest.mark.filterwarnings("ignore:The model does not have any trainable")
+@pytest.mark.parametrize("run_eagerly", [False, True])
+def test_ids_and_targets_keep_their_width_in_training(run_eagerly):
+    class Fitted(Hashing):
+        def compute_loss(self, x, y, y_pred, sample_weight, training):
+            return ops.mean(abs(y_pred - y * 50_000 // 50_000))
+
+    model, ids = Fitted(), np.array([[70_001], [2**41 + 5]])
+    model.compile("sgd", run_eagerly=run_eagerly)
+    data = ids, ids * 100_003 % 1000 + 90_000
+    assert model.fit(*data, batch_size=1, verbose=0).history["loss"] == [90_000]
+    assert model.evaluate(*data, batch_size=1, verbose=0) == 90_000
+    assert model.train_on_batch(data[0][:1], data[1][:1]) == 90_000
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+@pytest.mark.parametrize("name", ["mod", "floor_divide", "minimum", "equal", "greater"])
+def test_an_op_narrows_its_result_and_not_its_operands(name, dtype):
+    ids = np.array([2**40 + 1000, 2**32 + 3, 1000], dtype)
+    result = getattr(ops, name)(ids, 1000)
+    assert result.tolist() == getattr(np, name)(ids, 1000).tolist()
+    assert result.dtype == getattr(ops, name)(keras.KerasTensor((3,), dtype), 1000).dtype
+
+
+def test_python_numbers_and_the_engine_still_default_to_32_bits():
+    tensors = ops.array([1, 2]), ops.array(np.int64(1)), rabbet.tensor(np.arange(3))
+    assert [x.dtype for x in tensors] == ["int32"] * 3
+
+
+@pytest.mark.parametrize("from_logits", [False, True])
+def test_a_negative_label_points_to_ignore_class(from_logits):
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits)
+    with pytest.raises(ValueError, match=r"label -100 .*ignore_class"):
+        loss(np.array([1, -100]), np.ones((2, 3)))
