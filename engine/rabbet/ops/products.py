@@ -3,14 +3,19 @@
 import collections
 import math
 import re
+import sys
 from typing import Any
 
+import numpy as np
+
+from rabbet.context import context
 from rabbet.errors import shape_error
 from rabbet.ops.arguments import broadcast_shapes
 from rabbet.ops.creation import arange, cast, promote
-from rabbet.ops.shapes import broadcast_to, moveaxis, reshape, squeeze, swapaxes, transpose
+from rabbet.ops.shapes import moveaxis, reshape, squeeze, swapaxes, transpose
 from rabbet.primitive import Primitive
 from rabbet.tensors import Spec, Tensor
+from rabbet_kernels.dtypes import compute_dtype
 
 
 def _check_inner_sizes(a: Tensor, b: Tensor) -> None:
@@ -55,12 +60,16 @@ def matmul(a: Any, b: Any) -> Tensor:
         return reshape(matmul_primitive(rows, columns), a.shape[:-1] + b.shape[1:])
     if a.ndim == 1:
         return squeeze(matmul(a[None], b), -2)
-    batch = broadcast_shapes("matmul", (*a.shape[:-2], 1, 1), (*b.shape[:-2], 1, 1))[:-2]
-    return matmul_primitive(*(broadcast_to(x, batch + x.shape[-2:]) for x in (a, b)))
+    if a.shape[:-2] == b.shape[:-2]:
+        return matmul_primitive(a, b)
+    broadcast_shapes("matmul", (*a.shape[:-2], 1, 1), (*b.shape[:-2], 1, 1))  # For its error.
+    return einsum("...ij,...jk->...ik", a, b)
 
 
-_TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
+_SUBSCRIPT = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
+_MAX_SEARCHED = 5  # The orders of more operands are too many to try them all.
 Labels = list[str]
+_Term = tuple[Tensor, Labels]
 
 
 def _labels(term: str, dots: int) -> Labels:
@@ -79,7 +88,7 @@ def _parse(subscripts: str, operands: list[Tensor]) -> tuple[list[Labels], Label
         right = "..." + "".join(sorted(c for c, n in counts.items() if n == 1 and c.isalpha()))
     output = _labels(right, max(dots, default=0))
     if (
-        not all(map(_TERM.fullmatch, (*terms, right)))
+        not all(map(_SUBSCRIPT.fullmatch, (*terms, right)))
         or [len(labels) for labels in inputs] != [x.ndim for x in operands]
         or len(terms) != len(operands)
         or len(set(output).intersection(counts)) != len(output)
@@ -89,7 +98,7 @@ def _parse(subscripts: str, operands: list[Tensor]) -> tuple[list[Labels], Label
     return inputs, output
 
 
-def _take_diagonals(x: Tensor, labels: Labels) -> tuple[Tensor, Labels]:
+def _take_diagonals(x: Tensor, labels: Labels) -> _Term:
     for label in dict.fromkeys(labels):
         axes = [i for i, other in enumerate(labels) if other == label]
         if len(axes) > 1:
@@ -99,14 +108,12 @@ def _take_diagonals(x: Tensor, labels: Labels) -> tuple[Tensor, Labels]:
     return x, labels
 
 
-def _sum_others(x: Tensor, labels: Labels, kept: set[str]) -> tuple[Tensor, Labels]:
+def _sum_others(x: Tensor, labels: Labels, kept: set[str]) -> _Term:
     axes = [i for i, label in enumerate(labels) if label not in kept]
     return cast(x.sum(axes), x.dtype), [label for label in labels if label in kept]
 
 
-def _contract(
-    a: Tensor, left: Labels, b: Tensor, right: Labels, kept: set[str]
-) -> tuple[Tensor, Labels]:
+def _contract(a: Tensor, left: Labels, b: Tensor, right: Labels, kept: set[str]) -> _Term:
     a, left = _sum_others(a, left, kept | set(right))
     b, right = _sum_others(b, right, kept | set(left))
     size = dict(zip(left + right, a.shape + b.shape))
@@ -131,8 +138,42 @@ def _is_reversed(left: Labels, right: Labels, output: Labels) -> bool:
     return is_stack and output[-1] in left and output[-1] not in right
 
 
+def _without_broadcast_axes(x: Tensor, labels: Labels, sizes: dict[str, int]) -> _Term:
+    """An operand is shared along such an axis. Repeating it would give it a gradient per copy."""
+    own = [(label, size) for label, size in zip(labels, x.shape) if size == sizes.get(label, 1)]
+    return reshape(x, [size for _, size in own]), [label for label, _ in own]
+
+
+def _cheapest_order(terms: list[_Term], output: Labels) -> list[tuple[int, ...]]:
+    """The positions of the terms to contract at each step. Its result goes last."""
+    if len(terms) < 3 or context.has_free_sizes:
+        return [tuple(range(len(terms)))]
+    numbers = {label: i for i, label in enumerate(sorted(_labels_of(terms)))}
+    arguments: list[Any] = []
+    for x, labels in terms:
+        arguments += [np.broadcast_to(False, x.shape), [numbers[label] for label in labels]]
+    search = "optimal" if len(terms) <= _MAX_SEARCHED else "greedy"
+    # By default NumPy gives up on any order with an intermediate larger than every operand.
+    path, _ = np.einsum_path(
+        *arguments, [numbers[label] for label in output], optimize=(search, sys.maxsize)
+    )
+    return path[1:]
+
+
+def _labels_of(terms: list[_Term]) -> set[str]:
+    return {label for _, labels in terms for label in labels}
+
+
+def _contract_in_turn(terms: list[_Term], kept: set[str], output: Labels) -> _Term:
+    result = terms[0]
+    for i, term in enumerate(terms[1:], start=2):
+        a, b = (term, result) if _is_reversed(result[1], term[1], output) else (result, term)
+        result = _contract(*a, *b, kept=kept | _labels_of(terms[i:]))
+    return result
+
+
 def einsum(subscripts: str, *operands: Any) -> Tensor:
-    """Like NumPy's. Operands are contracted from left to right."""
+    """Like NumPy's. Operands are contracted in the order that takes the least arithmetic."""
     tensors = promote(*operands)
     inputs, output = _parse(subscripts, tensors)
     sizes: dict[str, int] = {}
@@ -143,13 +184,16 @@ def einsum(subscripts: str, *operands: Any) -> Tensor:
                 problem = f"in {subscripts!r}, shapes {shapes} disagree: {sizes[label]} and {size}."
                 raise shape_error("einsum", problem)
 
+    dtype = tensors[0].dtype
+    if len(tensors) > 2:  # In float16 a partial product may overflow where the whole does not.
+        tensors = [cast(x, compute_dtype(dtype)) for x in tensors]
     terms = [
-        _take_diagonals(broadcast_to(x, [sizes.get(label, 1) for label in labels]), labels)
+        _take_diagonals(*_without_broadcast_axes(x, labels, sizes))
         for x, labels in zip(tensors, inputs)
     ]
-    result = terms[0]
-    for i, term in enumerate(terms[1:], start=2):
-        a, b = (term, result) if _is_reversed(result[1], term[1], output) else (result, term)
-        result = _contract(*a, *b, kept=set(output).union(*inputs[i:]))
-    x, labels = _sum_others(*result, set(output))
-    return transpose(x, [labels.index(label) for label in output])
+    for positions in _cheapest_order(terms, output):
+        chosen = [terms[i] for i in sorted(positions)]
+        terms = [term for i, term in enumerate(terms) if i not in positions]
+        terms.append(_contract_in_turn(chosen, set(output) | _labels_of(terms), output))
+    x, labels = _sum_others(*terms[0], set(output))
+    return cast(transpose(x, [labels.index(label) for label in output]), dtype)
