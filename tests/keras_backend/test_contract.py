@@ -51,10 +51,10 @@ def test_scipy_sparse_input_is_made_dense_a_batch_at_a_time(kind):
     assert_close([model.predict(kind(X), verbose=0), model.predict_on_batch(kind(X))], [dense] * 2)
 
 
-def test_sparse_and_ragged_tensors_are_refused():
-    for flag in ("sparse", "ragged"):
-        with pytest.raises(ValueError, match=flag):
-            keras.ops.convert_to_tensor(X, **{flag: True})
+def test_a_sparse_tensor_is_dense_and_a_ragged_one_is_refused():
+    assert_close(keras.ops.convert_to_tensor(X, sparse=True), X)
+    with pytest.raises(ValueError, match="ragged"):
+        keras.ops.convert_to_tensor(X, ragged=True)
 
 
 def test_forked_workers_can_use_ops():
