@@ -81,7 +81,7 @@ def matmul(w: Writer, a: Term, b: Term) -> Term:
     return w.op("MatMul", a, b)
 
 
-def check_index(w: Writer, x: Term, *, size: Size, lowest: Size, complaint: Any) -> Term:
+def check_index(w: Writer, x: Term, *, size: Size, lowest: Size, **_: Any) -> Term:
     """ONNX cannot raise. But Gather must fail past the end, and its node is named for the layer."""
     exact = x if x.dtype in ("int64", "float64") else w.cast(x, "float64")
     below = combine(operator.sub, lowest, 1)

@@ -83,7 +83,11 @@ class _Sampler:
         self.errors: list[ValueError] = []
 
     def trace(self, sizes: Mapping[Axis, int]) -> Traced:
-        with context.outside_traces(), tracing(is_replayed=False, kind=_FullTrace) as trace:
+        with (
+            context.outside_traces(),
+            context.using(has_free_sizes=bool(sizes)),
+            tracing(is_replayed=False, kind=_FullTrace) as trace,
+        ):
             arguments = [
                 trace.placeholder(
                     Spec(tuple(sizes.get((i, j), n or 0) for j, n in enumerate(x.shape)), x.dtype)

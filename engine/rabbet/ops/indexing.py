@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from rabbet.errors import locate, shape_error
+from rabbet.errors import BoundsError, locate, shape_error
 from rabbet.ops.arguments import broadcast_shapes, check_axis, replace_axis
 from rabbet.ops.creation import arange, cast, full, tensor, zeros_like
 from rabbet.ops.elementwise import where
@@ -35,6 +35,7 @@ def check_index(
     noun: str = "index",
     advice: str = "",
     least: int = 0,
+    error: type[BoundsError] = BoundsError,
 ) -> Tensor:
     """Positions in `range(least, size)`. With `wrap`, negative indices count from the end."""
     indices = tensor(indices)
@@ -50,7 +51,7 @@ def check_index(
     )
     if indices.size and not size:
         raise shape_error(op, f"indices of shape {indices.shape} cannot select from an empty axis.")
-    return _check_index(indices, size=size, lowest=lowest, complaint=complaint)
+    return _check_index(indices, size=size, lowest=lowest, complaint=complaint, error=error)
 
 
 def _gather_shape(table: Tensor, positions: Tensor, *, axis: int) -> Spec:
