@@ -45,7 +45,7 @@ class _Batch:
         if primitive is custom_primitive:
             rule = functools.partial(_mapped_rule, self.node.params["rule"], self.size)
             return self._bind(self._all_mapped(), rule=rule)
-        if name == "matmul" and not self.mapped[1] and self.inputs[1].ndim == 2:
+        if name == "matmul" and not all(self.mapped):
             return [self.inputs[0] @ self.inputs[1]]
         if primitive.is_stacked or isinstance(primitive, Alias):
             return self._bind(self._all_mapped())
