@@ -80,7 +80,7 @@ def _merged(blocks: Sequence[_Block]) -> _Block:
     return _Block(shape, reshape(table, (*before, *span, *after)), covered)
 
 
-def _no_gradient(x: Tensor) -> Tensor:
+def no_gradient(x: Tensor) -> Tensor:
     nothing = zeros_like(x)
     nothing.rows = ()
     return nothing
@@ -114,7 +114,7 @@ class Accumulator:
     def total(self, x: Tensor) -> Tensor:
         if x in self._patches:
             self._settle(x)
-        return self._whole[x] if x in self._whole else _no_gradient(x)
+        return self._whole[x] if x in self._whole else no_gradient(x)
 
     def pop(self, x: Tensor) -> Tensor:
         total = self.total(x)

@@ -94,12 +94,6 @@ def test_while_loop_runs_as_long_as_the_data_says(executor):
         assert_close(both(np.float32(start), np.float32(1.5)), expected)
 
 
-def test_an_unbounded_while_loop_says_why_it_has_no_gradient():
-    gradient = rabbet.grad(lambda x: rabbet.while_loop(lambda x: x < 4, lambda x: x * 2, x))
-    with pytest.raises(TypeError, match="maximum_iterations"):
-        rabbet.jit(gradient)(np.float32(1))
-
-
 def test_a_weight_gradient_is_one_product_after_the_loop():
     def function(w, xs):
         return rabbet.scan(lambda h, x: (rabbet.tanh(h @ w + x), None), xs[0], xs)[0].sum()
@@ -114,7 +108,7 @@ def test_a_weight_gradient_is_one_product_after_the_loop():
         (lambda x: rabbet.cond(x[0] > 0, lambda: x, lambda: x[:2]), r"cond.*\(3,\).*\(2,\)"),
         (lambda x: rabbet.cond(x[0] > 0, lambda: x, lambda: (x, x)), "cond.*nest alike"),
         (lambda x: rabbet.cond(x > 0, lambda: x, lambda: x), r"cond.*one value.*\(3,\)"),
-        (lambda x: rabbet.scan(lambda c, v: (c + v, v), 0, x), "scan.*int32.*float32"),
+        (lambda x: rabbet.scan(lambda c, v: (c + v, v), np.int32(0), x), "scan.*int32.*float32"),
         (lambda x: rabbet.scan(lambda c, v: (c, v), 0, x, length=4), "scan.*length 4"),
         (lambda x: rabbet.while_loop(lambda c: c[0] < 9, lambda c: c[1:], x), r"\(3,\).*\(2,\)"),
     ],

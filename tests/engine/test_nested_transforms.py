@@ -26,13 +26,17 @@ def scanned(f, w):
     return loop
 
 
-def repeated(f, w):
+def repeated(f, w, bound=3):
     def loop(x):
         turn = lambda c: (c[0] + 1, f(c[1]) * w)  # noqa: E731
         start = (x[0] > 99).astype("int32"), x
-        return rabbet.while_loop(lambda c: c[0] < 2, turn, start, maximum_iterations=3)[1]
+        return rabbet.while_loop(lambda c: c[0] < 2, turn, start, maximum_iterations=bound)[1]
 
     return loop
+
+
+def unbounded(f, w):
+    return repeated(f, w, bound=None)
 
 
 def branched(f, w):
@@ -60,11 +64,12 @@ def pulled(f, w):
     return rabbet.grad(lambda x: (f(x) * w).sum())
 
 
-TRANSFORMS = mapped, scanned, repeated, branched, recomputed, customized, pushed, pulled
+TRANSFORMS = mapped, scanned, repeated, unbounded, branched, recomputed, customized, pushed, pulled
 NESTINGS = [
-    *((mapped, inner) for inner in TRANSFORMS if inner is not recomputed),
+    *((mapped, inner) for inner in TRANSFORMS),
+    *((outer, unbounded) for outer in TRANSFORMS[1:]),
     *((outer, mapped, inner) for outer in TRANSFORMS for inner in (scanned, repeated, branched)),
-    *((mapped, *pair) for pair in itertools.permutations((scanned, branched, repeated), 2)),
+    *((mapped, *pair) for pair in itertools.permutations((scanned, unbounded, recomputed), 2)),
 ]
 
 

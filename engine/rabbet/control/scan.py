@@ -6,11 +6,12 @@ from typing import Any
 
 from rabbet.autodiff import pull_back_through, spread, with_gradient
 from rabbet.context import context
+from rabbet.control.agreement import as_number, as_tensor, common_dtype
 from rabbet.control.scan_gradient import Scan, linearize
 from rabbet.control.staging import Body, Layout, Tensors, Turn, as_one_op, trace_body
 from rabbet.errors import shape_error
 from rabbet.graph import Graph, Node, Value
-from rabbet.ops.creation import zeros
+from rabbet.ops.creation import tensor, zeros
 from rabbet.ops.shapes import stack, unstack
 from rabbet.primitive import Control, Gradients
 from rabbet.tape import is_tracked
@@ -21,18 +22,24 @@ def _item_specs(sequences: Tensors) -> list[Spec]:
     return [Spec(x.shape[1:], x.dtype) for x in sequences]
 
 
+def _stacked(outputs: Tensors) -> Tensor:
+    dtype = common_dtype(outputs, "scan", "the outputs")
+    return stack([tensor(y, dtype) for y in outputs])
+
+
 def _loop_eagerly(
     turn: Turn, carry: Tensors, sequences: Tensors, length: int, reverse: bool
 ) -> tuple[Tensors, Tensors]:
     if length == 0:
         body = trace_body(turn, carry, _item_specs(sequences))
-        return carry, [zeros((0, *y.shape), y.dtype) for y in body.graph.outputs[len(body.carry) :]]
+        empty = [zeros((0, *y.shape), y.dtype) for y in body.graph.outputs[len(body.carry) :]]
+        return body.carry[: len(carry)], empty
     items, outputs = [unstack(x) for x in sequences], []
     order = slice(None, None, -1 if reverse else 1)
     for i in range(length)[order]:
         carry, produced = turn(carry, [sequence[i] for sequence in items])
         outputs.append(produced)
-    return carry, [stack(column) for column in zip(*outputs[order])]
+    return carry, [_stacked(column) for column in zip(*outputs[order])]
 
 
 def _scan_shape(*inputs: Tensor, **params: Any) -> list[Spec]:
@@ -104,7 +111,7 @@ def scan_flat(
     """`scan` on flat lists. With `keep_residuals`, a gradient will not run the loop again."""
     if context.trace is None:
         return _loop_eagerly(turn, carry, sequences, length, reverse)
-    body = _hoist_fixed_work(trace_body(turn, carry, _item_specs(sequences)))
+    body = _hoist_fixed_work(trace_body(turn, carry, _item_specs(sequences)).without_idle_carries())
     graph, carried = body.graph, len(body.carry)
 
     # An output that is an item of a sequence, or another output, need not be stacked again.
@@ -146,7 +153,8 @@ def scan(
     """Run `carry, y = function(carry, x)` for each `x` along the first axis of `xs`.
 
     Returns the last carry and the stacked `y`s, in the order of `xs` even with `reverse`. All
-    three may be nests. The carry must keep its shapes and dtypes.
+    three may be nests. The carry must keep its shapes. A Python number in it takes the dtype
+    that `function` gives it, and a tensor's may only widen.
     """
     state, sequences = Layout(init), Layout(xs)
     produced: list[Layout] = []
@@ -155,7 +163,11 @@ def scan(
         new, y = function(state.build(carry), sequences.build(items))
         if not produced:
             produced.append(Layout(y))
-        return state.match(new, "scan", "the carries"), produced[0].match(y, "scan", "the outputs")
+        new = state.next_carry(carry, new, "scan")
+        ys = list(map(as_tensor, produced[0].match(y, "scan", "the outputs")))
+        if any(a.dtype != b.dtype for a, b in zip(carry, new)):
+            ys = list(map(as_number, ys))  # Their dtypes may change with the carry's.
+        return new, ys
 
     turns = _length(sequences.tensors, length)
     # In a graph that is replayed, it is not yet known which gradients will be asked for.

@@ -1,6 +1,7 @@
-"""`while_loop`. Its node carries a flag first, which each turn recomputes."""
+"""`while_loop`. Its node carries a flag, which each turn recomputes, and a count of turns."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,22 +10,29 @@ from rabbet.context import context
 from rabbet.control.branches import cond
 from rabbet.control.scan import scan_flat
 from rabbet.control.staging import Layout, Tensors, as_one_op, as_scalar, trace_body
-from rabbet.errors import locate
+from rabbet.control.while_gradient import pull_back_from_checkpoints
 from rabbet.graph import Graph
 from rabbet.ops.creation import tensor
 from rabbet.primitive import Control, Gradients
 from rabbet.tensors import Spec, Tensor
+
+# The gradient of a loop with a bound up to this keeps every turn, in place of recomputing them.
+_FEW_TURNS = 128
 
 
 def _while_shape(*inputs: Tensor, carried: int, **_: Any) -> list[Spec]:
     return [x.spec for x in inputs[:carried]]
 
 
-def _run_while(*inputs: Tensor, graphs: Sequence[Graph], carried: int, **_: Any) -> list[Tensor]:
-    carry = list(inputs[:carried])
+def _loop_eagerly(graph: Graph, carried: int, inputs: Tensors) -> Tensors:
+    carry = inputs[:carried]
     while carry[0]:
-        carry = graphs[0].replay([*carry, *inputs[carried:]])
+        carry = graph.replay([*carry, *inputs[carried:]])
     return carry
+
+
+def _run_while(*inputs: Tensor, graphs: Sequence[Graph], carried: int, **_: Any) -> Tensors:
+    return _loop_eagerly(graphs[0], carried, inputs)
 
 
 def _as_scan(graph: Graph, carried: int, bound: int, inputs: Tensors) -> Tensors:
@@ -46,13 +54,13 @@ def _while_pullback(
     carried: int,
     bound: int | None,
 ) -> Gradients:
-    if bound is None:
-        raise TypeError(
-            f"{locate('while_loop')}: its gradient needs memory for every turn, so give it "
-            "`maximum_iterations` as a Python integer."
-        )
-    bounded = functools.partial(_as_scan, graphs[0], carried, bound)
-    return spread(wanted, pull_back_through(bounded, wanted, grads, inputs))
+    if context.trace is None:
+        run = functools.partial(_loop_eagerly, graphs[0], carried)
+    elif bound is not None:
+        run = functools.partial(_as_scan, graphs[0], carried, bound)
+    else:
+        return pull_back_from_checkpoints(graphs[0], wanted, grads, outputs, inputs, while_loop)
+    return spread(wanted, pull_back_through(run, wanted, grads, inputs))
 
 
 _while = Control("while_loop", _while_shape, pullback=_while_pullback, run=as_one_op(_run_while))
@@ -67,8 +75,8 @@ def while_loop(
 ) -> Any:
     """Run `carry = body(carry)` while `condition(carry)` holds, and return the last carry.
 
-    The carry may be a nest, and must keep its shapes and dtypes. Under `jit`, the loop has a
-    gradient only if `maximum_iterations` is known at trace time.
+    The carry may be a nest, and must keep its shapes. A Python number in it takes the dtype that
+    `body` gives it, and a tensor's may only widen.
     """
     state = Layout(init)
     limit = None if maximum_iterations is None else tensor(maximum_iterations)
@@ -80,7 +88,7 @@ def while_loop(
         return [goes_on.astype("int32"), turns, *carry]
 
     def turn(carry: Tensors, _: Tensors) -> tuple[Tensors, Tensors]:
-        new = state.match(body(state.build(carry[2:])), "while_loop", "the carries")
+        new = state.next_carry(carry[2:], body(state.build(carry[2:])), "while_loop")
         return with_flag(carry[1] + 1, new), []
 
     carry: Tensors = with_flag(tensor(0), state.tensors)
@@ -88,8 +96,9 @@ def while_loop(
         while carry[0]:
             carry, _ = turn(carry, [])
     else:
-        traced = trace_body(turn, carry, [])
-        bound = None if limit is None or limit.is_traced else max(int(limit), 0)
+        traced = trace_body(turn, carry, []).without_idle_carries()
+        turns = math.inf if limit is None or limit.is_traced else float(limit)
+        bound = math.ceil(max(turns, 0)) if turns <= _FEW_TURNS else None
         params = {"graphs": (traced.graph,), "carried": len(traced.carry), "bound": bound}
         carry, _ = traced.finish(_while.bind([*traced.carry, *traced.fixed], params))
     return state.build(carry[2:])

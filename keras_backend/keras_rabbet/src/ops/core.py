@@ -4,6 +4,7 @@ import builtins
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import optree
 from keras.src import tree
 
 import rabbet
@@ -17,6 +18,7 @@ from keras_rabbet.src.ops.transforms import (
 )
 from keras_rabbet.src.stateless import lifted_scope
 from rabbet import Tensor
+from rabbet.control.agreement import as_tensor
 from rabbet.errors import shape_error
 from rabbet.ops.searching import combine_at
 
@@ -50,6 +52,11 @@ Function = Callable[..., Any]
 
 def _returning_plain(function: Function) -> Function:
     return lambda *args: plain(function(*args))
+
+
+def _as_operands(nest: Any) -> Any:
+    """The leaves in the dtypes that Keras gives them."""
+    return optree.tree_map(lambda leaf: as_tensor(leaf, convert_to_tensor), plain(nest))
 
 
 def is_tensor(x: Any) -> bool:
@@ -91,7 +98,8 @@ def scan(
         raise TypeError(f"`f` should be a callable. Received: f={f}")
     if not isinstance(unroll, int) or (unroll < 1 and unroll is not False):
         raise ValueError(f"`unroll` must be an positive integer or boolean. Received: {unroll}")
-    return rabbet.scan(_returning_plain(f), plain(init), plain(xs), length=length, reverse=reverse)
+    init, xs = _as_operands((init, xs))
+    return rabbet.scan(_returning_plain(f), init, xs, length=length, reverse=reverse)
 
 
 def map(f: Function, xs: Any) -> Any:
@@ -108,7 +116,7 @@ def while_loop(
         result = plain(body(*carry))
         return tuple(result) if is_spread and isinstance(result, tuple | list) else (result,)
 
-    start = tuple(plain(loop_vars)) if is_spread else (plain(loop_vars),)
+    start = _as_operands(tuple(loop_vars) if is_spread else (loop_vars,))
     final = rabbet.while_loop(
         lambda carry: cond(*carry), turn, start, maximum_iterations=maximum_iterations
     )
@@ -121,7 +129,7 @@ def fori_loop(lower: Any, upper: Any, body_fun: Function, init_val: Any) -> Any:
 
     if convert_to_tensor(lower).is_traced or convert_to_tensor(upper).is_traced:
         return while_loop(lambda i, _: i < upper, turn, (lower, init_val))[1]
-    # With a known length the loop has a gradient.
+    # With a known length, the gradient need not recompute any turn.
     length = max(int(upper) - int(lower), 0)
     return scan(lambda carry, _: (turn(*carry), None), (lower, init_val), length=length)[0][1]
 

@@ -1,0 +1,110 @@
+"""The gradient of a `while_loop`, whose number of turns is known only once it has run.
+
+A compiled step's memory is fixed, so the turns cannot each be kept. A stack holds the carries of
+some, and the others are recomputed from the nearest. This is binomial checkpointing: `s` free
+slots reverse `comb(s + r, r)` turns, and recompute none of them more than `r` times. With 64
+slots, `r` is 2 for two thousand turns and 5 for ten million.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from rabbet.autodiff import pull_back_through, spread
+from rabbet.control.branches import cond
+from rabbet.control.parts import take_apart
+from rabbet.control.staging import Tensors
+from rabbet.dtypes import INEXACT
+from rabbet.graph import Graph
+from rabbet.ops.creation import cast, tensor, zeros_like
+from rabbet.ops.elementwise import where
+from rabbet.ops.indexing import gather, scatter
+from rabbet.ops.shapes import broadcast_to
+from rabbet.primitive import Gradients
+from rabbet.tensors import Tensor
+from rabbet_kernels.dtypes import ITEMSIZE
+
+_MAX_TURNS = 2**31 - 1
+_FEWEST_SLOTS, _MOST_SLOTS, _STACK_BYTES = 8, 64, 16 << 20
+
+
+def _count_slots(carry: Tensors) -> int:
+    nbytes = sum(x.size * ITEMSIZE[x.dtype] for x in carry)
+    return min(max(_STACK_BYTES // nbytes, _FEWEST_SLOTS), _MOST_SLOTS)
+
+
+@functools.cache
+def _reaches(slots: int) -> list[list[int]]:
+    """For each height of the stack, how many turns it can reverse with 0, 1, 2... runs of each."""
+    runs = next(r for r in itertools.count() if math.comb(slots - 1 + r, r) >= _MAX_TURNS)
+    return [
+        [min(math.comb(free + r, r), _MAX_TURNS) for r in range(runs)]
+        for free in reversed(range(slots))
+    ]
+
+
+class _Reversal(NamedTuple):
+    """The first `left` turns are still to be reversed. `stack` has the carry before some of them,
+    up to slot `top`. `flowing` is the gradient of the carry's floats after the last."""
+
+    left: Tensor
+    top: Tensor
+    stack: Tensors
+    flowing: Tensors
+    totals: Tensors
+
+
+def pull_back_from_checkpoints(
+    graph: Graph,
+    wanted: Sequence[bool],
+    grads: Tensors,
+    outputs: Tensors,
+    inputs: Tensors,
+    while_loop: Callable[..., Any],
+) -> Gradients:
+    """The carry is the loop's flag, its count of turns from 0, and then the user's."""
+    carried = len(outputs)
+    start, fixed = inputs[:carried], inputs[carried:]
+    is_float = [x.dtype in INEXACT for x in start]
+    slots = _count_slots(start)
+
+    def turn(carry: Tensors) -> Tensors:
+        return graph.replay([*carry, *fixed])
+
+    def step(state: _Reversal) -> _Reversal:
+        """Run on from the top checkpoint. Then reverse the last turn if that is the next, or else
+        leave a checkpoint. As one flat loop, this updates the stack and the totals in place."""
+        left, top, stack, flowing, totals = state
+        saved = [gather(x, top, axis=0) for x in stack]
+        reaches = gather(tensor(_reaches(slots)), top, axis=0)
+        stride = where(reaches < left - saved[1], reaches, 0).max()
+        stop = saved[1] + stride
+        carry = while_loop(lambda carry: carry[1] < stop, turn, saved)
+        is_last = stop == left - 1
+
+        def last_turn(given: Tensors) -> Tensors:
+            results = cond(is_last, graph.replay, lambda given: given[:carried], given)
+            return list(itertools.compress(results, is_float))
+
+        sources = [*is_float, *wanted[carried:]]
+        found = pull_back_through(last_turn, sources, flowing, [*carry, *fixed])
+        terms = take_apart(found[len(flowing) :])
+        return _Reversal(
+            left=left - cast(is_last, "int32"),
+            top=where(stride == 0, top - 1, where(is_last, top, top + 1)),
+            stack=[scatter(x, top + 1, new, axis=0, add=False) for x, new in zip(stack, carry)],
+            flowing=found[: len(flowing)],
+            totals=[parts.added_to(total) for parts, total in zip(terms, totals)],
+        )
+
+    first = _Reversal(
+        left=outputs[1],
+        top=tensor(0, "int64"),
+        stack=[broadcast_to(x, (slots, *x.shape)) for x in start],
+        flowing=list(itertools.compress(grads, is_float)),
+        totals=[zeros_like(x) for x in itertools.compress(fixed, wanted[carried:])],
+    )
+    last = while_loop(lambda state: state.left > 0, step, first)
+    return [*spread(is_float, last.flowing), *spread(wanted[carried:], last.totals)]
