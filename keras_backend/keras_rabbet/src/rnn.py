@@ -6,10 +6,11 @@ Keras wants the outputs in the order in which the steps ran, so reversed with `g
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+import optree
 from keras.src import tree
 
 import rabbet
-from keras_rabbet.src.conversion import convert_to_tensor
+from keras_rabbet.src.conversion import convert_to_tensor, plain
 from keras_rabbet.src.layer import running
 from keras_rabbet.src.ops.core import scan
 from rabbet import Tensor, nn
@@ -21,16 +22,42 @@ def _unless_masked(is_real: Tensor, new: Tensor, old: Any) -> Tensor:
     return rabbet.where(is_real.reshape(-1, *[1] * (new.ndim - 1)), new, old)
 
 
-def _fill_masked_steps(outputs: Tensor, mask: Tensor, state: Tensor, with_zeros: bool) -> Tensor:
-    """A masked step outputs zeros, or repeats the one before. Before the first stands the state."""
+def _fill_masked_steps(outputs: Tensor, mask: Tensor, with_zeros: bool) -> Tensor:
+    """A masked step outputs zeros, or repeats the one before. Before the first stand zeros."""
+    blank = rabbet.zeros(outputs.shape[1:], outputs.dtype)
 
     def step(previous: Tensor, items: Any) -> tuple[Tensor, Tensor]:
-        output = _unless_masked(items[0], items[1], 0 if with_zeros else previous)
+        output = _unless_masked(items[0], items[1], blank if with_zeros else previous)
         return output, output
 
-    fits = state.shape == outputs.shape[1:]
-    start = state.astype(outputs.dtype) if fits else rabbet.zeros(outputs.shape[1:], outputs.dtype)
-    return rabbet.scan(step, start, (mask, outputs))[1]
+    return rabbet.scan(step, blank, (mask, outputs))[1]
+
+
+def _is_built_in(layer: Any) -> bool:
+    """Whether all of `layer` is Keras's own, so that each of its steps does just the same."""
+    return layer is not None and all(
+        type(part).__module__.startswith("keras.src.")
+        and (part is layer or part.activity_regularizer is None)
+        for part in layer._flatten_layers()
+    )
+
+
+def _for_each_sample(state: Any, batch: int) -> Tensor:
+    """An unrolled layer may be given one initial state for the whole batch."""
+    state = convert_to_tensor(state)
+    is_shared = state.shape[:1] == (1,)
+    return rabbet.broadcast_to(state, (batch, *state.shape[1:])) if is_shared else state
+
+
+def _unrolled(step: Callable[..., Any], carry: Any, sequences: Any, keeps_all: bool) -> Any:
+    """Like `scan`, but Python runs for each step, and the carry may change as it likes."""
+    leaves, structure = optree.tree_flatten(sequences)
+    outputs = []
+    for items in zip(*map(rabbet.unstack, leaves), strict=True):
+        carry, output = step(carry, structure.unflatten(items))
+        outputs.append(output)
+    kept = outputs if keeps_all else outputs[-1:]
+    return carry, tree.map_structure(lambda *column: rabbet.stack(column), *kept)
 
 
 def _step_mask(mask: Any) -> Tensor | None:
@@ -53,7 +80,7 @@ def rnn(
     zero_output_for_mask: bool = False,
     return_all_outputs: bool = True,
 ) -> Result:
-    """`unroll` is ignored: a traced loop has no cost per turn that unrolling would save."""
+    """Only a custom cell is really unrolled. That gains no speed, and is slow to compile."""
 
     def swap_time(x: Any) -> Tensor:
         return convert_to_tensor(x) if time_major else rabbet.swapaxes(x, 0, 1)
@@ -62,7 +89,8 @@ def rnn(
         x, is_real = items
         states = tree.pack_sequence_as(initial_states, carry)
         output, new = step_function(x, [*states, *constants] if constants else states)
-        new = [convert_to_tensor(a, b.dtype) for a, b in zip(tree.flatten(new), carry, strict=True)]
+        pairs = zip(tree.flatten(new), carry, strict=True)
+        new = [convert_to_tensor(a, None if is_unrolled else b.dtype) for a, b in pairs]
         if is_real is not None:
             new = [_unless_masked(is_real, a, b) for a, b in zip(new, carry)]
         return new, output
@@ -71,12 +99,18 @@ def rnn(
     sequences = tree.map_structure(swap_time, (inputs, mask), none_is_leaf=False)
     if go_backwards:
         sequences = tree.map_structure(lambda x: x[::-1], sequences, none_is_leaf=False)
-    carry, outputs = scan(step, tree.flatten(initial_states), sequences)
+    first = tree.flatten(sequences)[0]
+    is_unrolled = unroll and len(first) > 0 and not _is_built_in(running.layer)
+    carry = [convert_to_tensor(x) for x in tree.flatten(initial_states)]
+    if is_unrolled:
+        keeps_all = return_all_outputs or mask is not None
+        carry, outputs = _unrolled(step, carry, plain(sequences), keeps_all)
+    else:
+        start = [_for_each_sample(x, first.shape[1]) for x in carry] if unroll else carry
+        carry, outputs = scan(step, start, sequences)
     if mask is not None:
-        first_state = convert_to_tensor(tree.flatten(initial_states)[0])
         outputs = tree.map_structure(
-            lambda y: _fill_masked_steps(y, sequences[1], first_state, zero_output_for_mask),
-            outputs,
+            lambda y: _fill_masked_steps(y, sequences[1], zero_output_for_mask), outputs
         )
     last = tree.map_structure(lambda y: y[-1], outputs)
     outputs = tree.map_structure(lambda y: swap_time(y if return_all_outputs else y[-1:]), outputs)
@@ -84,13 +118,16 @@ def rnn(
 
 
 def _fused_result(outputs: Tensor, states: list[Tensor], mask: Any, go_backwards: bool) -> Result:
+    if go_backwards:
+        outputs = outputs[:, ::-1]
+    if mask is None:
+        return states[0], outputs, states
+    mask = mask[:, ::-1] if go_backwards else mask
     # Keras does not pass this setting on to the fused loops.
-    if mask is not None and getattr(running.layer, "zero_output_for_mask", False):
-        outputs = rabbet.where(mask[..., None], outputs, 0)
-        last = outputs[:, 0 if go_backwards else -1]
-    else:
-        last = states[0]
-    return last, outputs[:, ::-1] if go_backwards else outputs, states
+    if not getattr(running.layer, "zero_output_for_mask", False):
+        mask = rabbet.cumsum(mask, 1) > 0  # Until a real step, there is no output to repeat.
+    last = rabbet.where(mask[:, -1:].any(1, keepdims=True), states[0], 0)
+    return last, rabbet.where(mask[..., None], outputs, 0), states
 
 
 def lstm(
@@ -108,6 +145,9 @@ def lstm(
     unroll: bool = False,
 ) -> Result:
     mask = _step_mask(mask)
+    if unroll:
+        initial_state_h = _for_each_sample(initial_state_h, len(inputs))
+        initial_state_c = _for_each_sample(initial_state_c, len(inputs))
     outputs, states = nn.lstm(
         inputs,
         kernel,
@@ -142,7 +182,7 @@ def gru(
         kernel,
         recurrent_kernel,
         bias,
-        state=initial_state,
+        state=_for_each_sample(initial_state, len(inputs)) if unroll else initial_state,
         mask=mask,
         reverse=go_backwards,
         reset_after=reset_after,
