@@ -7,6 +7,7 @@ import pytest
 
 import rabbet
 from helpers import assert_close, check_gradients, normal
+from rabbet.control.batching import vectorized_map
 
 
 def largest_value(function, *arrays):
@@ -79,3 +80,10 @@ def test_einsum_finds_an_order_whose_intermediate_outgrows_every_operand():
     arrays = [normal(*shape, seed=i) for i, shape in enumerate(shapes)]
     largest = largest_value(lambda *xs: rabbet.einsum("nd,md,me,mf,nf->ne", *xs), *arrays)
     assert largest <= 200 * 6 * 6
+
+
+def test_a_mapped_product_shares_its_matrix():
+    def mapped(matrix, xs):
+        return vectorized_map(lambda items: [matrix @ items[0]], [xs], len(xs))[0]
+
+    assert largest_value(mapped, normal(9, 9), normal(5, 9, 2)) == 5 * 9 * 2

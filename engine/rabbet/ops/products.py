@@ -12,7 +12,7 @@ from rabbet.context import context
 from rabbet.errors import shape_error
 from rabbet.ops.arguments import broadcast_shapes
 from rabbet.ops.creation import arange, cast, promote
-from rabbet.ops.shapes import moveaxis, reshape, squeeze, swapaxes, transpose
+from rabbet.ops.shapes import broadcast_to, moveaxis, reshape, squeeze, swapaxes, transpose
 from rabbet.primitive import Primitive
 from rabbet.tensors import Spec, Tensor
 from rabbet_kernels.dtypes import compute_dtype
@@ -62,8 +62,17 @@ def matmul(a: Any, b: Any) -> Tensor:
         return squeeze(matmul(a[None], b), -2)
     if a.shape[:-2] == b.shape[:-2]:
         return matmul_primitive(a, b)
-    broadcast_shapes("matmul", (*a.shape[:-2], 1, 1), (*b.shape[:-2], 1, 1))  # For its error.
-    return einsum("...ij,...jk->...ik", a, b)
+    batch = broadcast_shapes("matmul", (*a.shape[:-2], 1, 1), (*b.shape[:-2], 1, 1))[:-2]
+    if context.has_free_sizes or _are_copies_large(a, b, math.prod(batch)):
+        return einsum("...ij,...jk->...ik", a, b)
+    return matmul_primitive(*(broadcast_to(x, batch + x.shape[-2:]) for x in (a, b)))
+
+
+def _are_copies_large(a: Tensor, b: Tensor, count: int) -> bool:
+    """Whether a gradient for each use of a shared matrix would outgrow the operands and result.
+    If not, it costs less than the transposes with which `einsum` would avoid it."""
+    (rows, depth), columns = a.shape[-2:], b.shape[-1]
+    return count * depth * max(rows, columns) > max(a.size, b.size, count * rows * columns)
 
 
 _SUBSCRIPT = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
