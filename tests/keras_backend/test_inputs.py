@@ -76,3 +76,13 @@ def test_a_negative_label_points_to_ignore_class(from_logits):
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits)
     with pytest.raises(ValueError, match=r"label -100 .*ignore_class"):
         loss(np.array([1, -100]), np.ones((2, 3)))
+
+
+def test_64_bit_ids_ride_through_loops_and_branches_whose_ops_narrow():
+    class Halving(keras.Model):
+        def call(self, ids):
+            ids = ops.cond(ops.any(ids > 0), lambda: ids, lambda: ops.negative(ids))
+            return ops.while_loop(lambda x: ops.any(x > 9), lambda x: ops.floor_divide(x, 2), ids)
+
+    for run in (Halving(), Halving().predict_on_batch):
+        assert run(np.array([[-40]])).tolist() == [[5]]

@@ -3,6 +3,7 @@
 import inspect
 from functools import partial
 
+import keras
 import numpy as np
 import optree
 import pytest
@@ -149,3 +150,37 @@ def test_a_matrix_with_no_factors_raises_and_assigns_nothing(function, message, 
     with pytest.raises(ValueError, match=message):
         rabbet.jit(step)(np.zeros((5, 5)))
     assert count == 0
+
+
+def test_a_compiled_bincount_grows_past_its_minlength(executor):
+    calls = rabbet.Variable(0)
+
+    @rabbet.jit
+    def count(x):
+        calls.assign_add(1)
+        return ops.bincount(x, minlength=3)
+
+    for x in map(np.tile, ([0, 2, 2], [0, 7, 2], [1, 1, 0]), [9] * 3):
+        assert count(x).tolist() == np.bincount(x, minlength=3).tolist()
+    with pytest.raises(rabbet.BoundsError, match="value -1"):
+        count(x - 1)
+    assert calls == 3
+
+
+def test_a_step_is_eager_only_for_a_batch_that_outgrows_bincount():
+    is_traced = []
+
+    class Commonest(keras.Model):
+        def call(self, x):
+            is_traced.append(x.is_traced)
+            return self.dense(ops.max(ops.bincount(x, minlength=3), 1, keepdims=True))
+
+    model = Commonest()
+    model.dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
+    model.compile(keras.optimizers.SGD(0.01), "mae")
+    model.train_on_batch(np.array([[0, 1, 1]]), np.zeros(1))
+    is_traced.clear()
+    x = np.array([[2, 2, 0], [5, 5, 5], [0, 1, 2]])
+    model.fit(x, np.zeros(3), batch_size=1, shuffle=False, verbose=0)
+    assert is_traced.count(False) == 1
+    assert_close(model.predict_on_batch(x), np.array([[2], [3], [1]]) * (1 - 0.01 * 8))

@@ -7,8 +7,10 @@ import rabbet
 from keras_rabbet.src.conversion import along, canonical, convert_to_tensor
 from keras_rabbet.src.layer import is_in_embedding
 from rabbet import Tensor
+from rabbet.errors import OutgrownError
 from rabbet.ops.arguments import as_ints
 from rabbet.ops.indexing import check_index
+from rabbet_kernels.dtypes import compute_dtype
 
 
 def take(x: Any, indices: Any, axis: int | None = None) -> Tensor:
@@ -52,15 +54,14 @@ def diag(x: Any, k: int = 0) -> Tensor:
 
 
 def bincount(x: Any, weights: Any = None, minlength: int = 0, sparse: bool = False) -> Tensor:
-    """Under tracing the length is `minlength`, and a larger value raises."""
-    x = convert_to_tensor(x, "int32", sparse)
-    length = minlength
+    """A trace takes the length to be `minlength`. A call with a larger value then runs eagerly."""
+    x, length = convert_to_tensor(x, "int64"), minlength
     if not (x.is_traced and minlength):
         length = max(
             minlength, int(x.values_for("bincount without `minlength`").max(initial=-1)) + 1
         )
-    x = check_index("bincount", x, length, wrap=False, noun="value")
+    x = check_index("bincount", x, length, wrap=False, noun="value", error=OutgrownError)
     weights = rabbet.tensor(1) if weights is None else canonical(weights)
-    counts = rabbet.zeros((*x.shape[:-1], length), weights.dtype)
+    counts = rabbet.zeros((*x.shape[:-1], length), compute_dtype(weights.dtype))
     rows = [rabbet.arange(len(x))[:, None]] if x.ndim == 2 else []
-    return rabbet.update(counts, [*rows, x], weights, add=True)
+    return rabbet.update(counts, [*rows, x], weights, add=True).astype(weights.dtype)
