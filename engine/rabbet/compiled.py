@@ -1,7 +1,7 @@
 """`jit`: trace a function once per signature, and run the compiled graph from then on."""
 
-import collections
 import functools
+import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -11,9 +11,12 @@ import optree
 
 from rabbet import devices
 from rabbet.context import context
-from rabbet.errors import OutgrownError
+from rabbet.errors import OutgrownError, TracingError
 from rabbet.executors import Runner, make_runner
 from rabbet.graph import Graph
+from rabbet.guards.cache import TraceCache
+from rabbet.guards.hooks import Configurable, listening
+from rabbet.guards.reads import Reads
 from rabbet.ops.creation import host_array, tensor
 from rabbet.state import transaction
 from rabbet.tensors import Spec, Tensor
@@ -21,8 +24,7 @@ from rabbet.trace import Traced, tracing
 from rabbet_kernels.device import Storage
 from rabbet_kernels.dtypes import NAMES
 
-MAX_TRACES = 128
-
+_ATTEMPTS = 3  # At a trace during which no other thread changes what it reads.
 _DATA = (Tensor, np.ndarray, np.generic)
 
 
@@ -58,12 +60,6 @@ def _is_result(leaf: Any) -> bool:
     return hasattr(leaf, "__rabbet_tensor__")
 
 
-def with_tensors(nest: Any) -> Any:
-    """The arguments as a compiled function sees them: arrays are tensors, and the rest as it is."""
-    template, data = _take_apart(nest, _is_argument)
-    return template.fill([tensor(x) for x in data])
-
-
 def _as_storage(leaf: Any) -> Storage:
     """An array on the host is used where it lies, since no executor keeps hold of it."""
     return host_array(leaf) if isinstance(leaf, np.ndarray) else tensor(leaf).storage
@@ -76,19 +72,30 @@ def _static_key(leaf: Any) -> Hashable:
 
 
 class _Entry(NamedTuple):
-    run: Runner
+    run: Runner | None  # None if the function cannot be traced, and runs eagerly.
     arguments: _Template  # Keeps alive the leaves whose ids are in the key.
-    results: _Template
+    results: _Template | None
 
 
+@Configurable.register
 class Compiled:
-    """What `jit` returns."""
+    """What `jit` returns. Given `on_fallback`, a function that needs its tensors' values runs
+    eagerly, for as long as that holds, and `on_fallback` is told why after the first such run."""
 
-    def __init__(self, function: Callable[..., Any], executor: str | None) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        executor: str | None = None,
+        *,
+        name: str | None = None,
+        on_fallback: Callable[[TracingError], None] | None = None,
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._executor = function, executor
-        self._entries: collections.OrderedDict[Hashable, _Entry] = collections.OrderedDict()
-        self._tracing = threading.RLock()
+        self._function, self._executor, self._on_fallback = function, executor, on_fallback
+        self._entries = TraceCache[_Entry](name or getattr(function, "__name__", "A function"))
+        # Traced code, a Keras model's above all, need not be thread-safe. There is a lock for
+        # each process, since a forked child has lost the thread that may hold its parent's.
+        self._locks: dict[int, threading.RLock] = {}
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
@@ -96,7 +103,7 @@ class Compiled:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if context.frame is not None or context.tapes:
             # The enclosing trace, tape or transaction has to see each op.
-            return self._run_eagerly(args, kwargs)
+            return self.run_eagerly(*args, **kwargs)
 
         arguments, data = _take_apart((args, kwargs), _is_argument)
         arrays = list(map(_as_storage, data))
@@ -107,21 +114,24 @@ class Compiled:
             *map(_static_key, arguments.leaves),
             *[(array.shape, array.dtype) for array in arrays],
         )
-        entry = self._entries.get(key) or self._compile(key, arguments, arrays, target)
-        try:
-            self._entries.move_to_end(key)
-        except KeyError:  # Another thread has just dropped it.
-            self._entries[key] = entry
-        try:
-            results = entry.run(arrays)
-        except OutgrownError:
-            if target.gpu and context.runs_ahead:  # The error may be an earlier call's.
-                raise
-            return self._run_eagerly(args, kwargs)
-        return entry.results.fill([Tensor.holding(array) for array in results])
+        entry, refusal = self._entries.find(key), None
+        if entry is None:
+            entry, refusal = self._compile(key, arguments, arrays, target)
+        if entry.run is not None and entry.results is not None:
+            try:
+                return entry.results.fill([Tensor.holding(array) for array in entry.run(arrays)])
+            except OutgrownError:
+                if target.gpu and context.runs_ahead:  # The error may be an earlier call's.
+                    raise
+        result = self.run_eagerly(*args, **kwargs)
+        if refusal and self._on_fallback:
+            self._on_fallback(refusal)
+        return result
 
-    def _run_eagerly(self, args: Any, kwargs: Any) -> Any:
-        args, kwargs = with_tensors((args, kwargs))
+    def run_eagerly(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Op by op, on the same arguments as a trace would see, and as one transaction."""
+        template, data = _take_apart((args, kwargs), _is_argument)
+        args, kwargs = template.fill([tensor(x) for x in data])
         with transaction():
             return self._function(*args, **kwargs)
 
@@ -133,23 +143,36 @@ class Compiled:
         """
         arguments, data = _take_apart((args, kwargs), _is_argument)
         with context.outside_traces():
-            return self._trace(arguments, [tensor(x).spec for x in data])[0].graph
+            return self._trace(arguments, [tensor(x).spec for x in data], Reads())[0].graph
 
     def _compile(
         self, key: Hashable, arguments: _Template, arrays: Sequence[Storage], target: devices.Target
-    ) -> _Entry:
-        with self._tracing:  # Traced code, a Keras model's above all, need not be thread-safe.
-            if (entry := self._entries.get(key)) is None:
-                specs = [Spec(array.shape, NAMES[array.dtype]) for array in arrays]
-                traced, results = self._trace(arguments, specs)
-                entry = _Entry(make_runner(traced, target), arguments, results)
-                self._entries[key] = entry
-                while len(self._entries) > MAX_TRACES:
-                    self._entries.popitem(last=False)
-            return entry
+    ) -> tuple[_Entry, TracingError | None]:
+        specs = [Spec(array.shape, NAMES[array.dtype]) for array in arrays]
+        with self._locks.setdefault(os.getpid(), threading.RLock()):
+            if entry := self._entries.find(key):
+                return entry, None
+            for _ in range(_ATTEMPTS):
+                reads, refusal, traced, results = Reads(), None, None, None
+                try:
+                    traced, results = self._trace(arguments, specs, reads)
+                except TracingError as error:
+                    if self._on_fallback is None:
+                        raise
+                    refusal = error
+                if not reads.was_disturbed:
+                    break
+            guards = reads.guards()
+            entry = _Entry(traced and make_runner(traced, target), arguments, results)
+            if not reads.was_disturbed:
+                self._entries.add(key, guards, entry)
+            return entry, refusal
 
-    def _trace(self, arguments: _Template, specs: Sequence[Spec]) -> tuple[Traced, _Template]:
-        with tracing(is_replayed=False) as trace:
+    def _trace(
+        self, arguments: _Template, specs: Sequence[Spec], reads: Reads
+    ) -> tuple[Traced, _Template]:
+        with listening(reads), tracing(is_replayed=False) as trace:
+            reads.reach((self._function, *arguments.leaves), "an argument")
             placeholders = [trace.placeholder(spec) for spec in specs]
             args, kwargs = arguments.fill(placeholders)
             results, data = _take_apart(self._function(*args, **kwargs), _is_result)
@@ -160,8 +183,9 @@ class Compiled:
 def jit(function: Callable[..., Any], *, executor: str | None = None) -> Compiled:
     """Compile a function of nested tensors and arrays. It may read and assign variables.
 
-    Python runs once for each combination of shapes, dtypes and other arguments. A call that
-    raises has assigned nothing. `executor` overrides `RABBET_EXECUTOR`.
+    Python runs once for each combination of shapes, dtypes and other arguments, and again when
+    a Python value that it read has changed. A call that raises has assigned nothing. `executor`
+    overrides `RABBET_EXECUTOR`.
     """
     devices.check_executor(executor)
     return Compiled(function, executor)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rabbet.guards.reads import Reads
     from rabbet.state import Frame
     from rabbet.stopwatch import Stopwatch
     from rabbet.tape import Tape
@@ -20,6 +21,9 @@ class _Context(threading.local):
     tapes: tuple[Tape, ...] = ()
     place: str | None = None  # "cpu" or "gpu:N", inside a `device` block.
     runs_ahead: bool = False  # See `devices.running_ahead`.
+    reads: Reads | None = None  # While `jit` traces.
+    # Stands for one loop over batches that runs no code of the user's between its steps.
+    quiet_loop: object = None
     has_free_sizes: bool = False  # In an export, whose ops must be the same at any size.
     stopwatch: Stopwatch | None = None
     layer: str = ""  # The path of the layer that is running, for errors and printed graphs.

@@ -37,13 +37,16 @@ class _Recorder(Tape):
         self.nodes: list[Node] = []
         self.inputs: dict[Tensor, Value] = {}
         self.values: dict[int, Value] = {}
-        self.made: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.made: dict[int, weakref.ref[Tensor]] = {}
+
+    def _has_made(self, x: Tensor) -> bool:
+        return id(x) in self.made and self.made[id(x)]() is x
 
     def follows(self, x: Tensor) -> bool:
-        return id(x) in self.made or any(tape.follows(x) for tape in self._outer)
+        return self._has_made(x) or any(tape.follows(x) for tape in self._outer)
 
     def value_of(self, x: Tensor) -> Value:
-        if id(x) in self.made:
+        if self._has_made(x):
             return self.values[id(x)]
         return self.inputs.setdefault(x, Value(*x.spec))
 
@@ -57,7 +60,7 @@ class _Recorder(Tape):
         given, made = tuple(map(self.value_of, inputs)), tuple(Value(*y.spec) for y in outputs)
         self.nodes.append(Node(primitive, given, params, made, context.layer))
         for y, value in zip(outputs, made):
-            self.made[id(y)], self.values[id(y)] = y, value
+            self.made[id(y)], self.values[id(y)] = weakref.ref(y), value
 
     def gradient_of(self, results: Sequence[Tensor]) -> tuple[list[Tensor], Params]:
         """The inputs and params of a custom gradient that recomputes `results`."""
@@ -92,7 +95,8 @@ def remat(function: Callable[..., Any]) -> Callable[..., Any]:
             result = function(*args, **kwargs)
 
         trace = context.trace
-        alive = {x: None for x in recorder.made.values() if x.dtype in INEXACT}
+        made = (reference() for reference in recorder.made.values())
+        alive = {x: None for x in made if x is not None and x.dtype in INEXACT}
         alive = {x: None for x in alive if trace is None or x.is_traced}
         returned = {x: None for x in optree.tree_leaves(result) if isinstance(x, Tensor)}
         # A tensor may also leave by a side door, as an added loss does.

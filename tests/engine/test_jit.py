@@ -6,7 +6,7 @@ import pytest
 
 import rabbet
 from helpers import assert_close, normal
-from rabbet import compiled
+from rabbet.guards import cache
 
 
 def test_the_graph_prints():
@@ -25,7 +25,7 @@ def test_the_graph_prints():
 
 
 def test_python_runs_once_for_each_signature(monkeypatch):
-    monkeypatch.setattr(compiled, "MAX_TRACES", 3)
+    monkeypatch.setattr(cache, "MAX_TRACES", 3)
     traces = []
 
     @rabbet.jit

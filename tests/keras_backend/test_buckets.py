@@ -8,7 +8,6 @@ import pandas as pd
 import pytest
 from keras import layers, optimizers
 
-import rabbet
 from helpers import assert_close, normal
 from keras_rabbet import BucketedDataset
 from rabbet import devices
@@ -95,7 +94,7 @@ def test_fifty_lengths_compile_nothing_after_the_third_and_share_an_arena(tmp_pa
 
 
 def test_only_the_latest_traces_are_kept(monkeypatch):
-    monkeypatch.setattr(rabbet.compiled, "MAX_TRACES", 4)
+    monkeypatch.setattr("rabbet.guards.cache.MAX_TRACES", 4)
     model = reader()
     for length in range(1, 9):
         model.predict_on_batch(np.ones((1, length), "int32"))

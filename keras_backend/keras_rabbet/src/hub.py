@@ -14,15 +14,8 @@ class GenerateStep(Step):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model, "generate_step", merge=list)
-        self._settings: list[Any] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # A sampler is no layer, so nothing else notices a new one, or a new temperature.
-        sampler = getattr(self._model, "sampler", None)
-        settings = [(name, repr(value)) for name, value in getattr(sampler, "__dict__", {}).items()]
-        if [sampler, settings] != self._settings:
-            self._settings = [sampler, settings]
-            self._reset()
         return self._execute((args, kwargs))
 
     def _apply(self, batch: Any) -> Any:

@@ -8,16 +8,9 @@ from typing import Any
 
 import keras.src
 
-from keras_rabbet.src import edits, patches
+from keras_rabbet.src import patches, settings
 from rabbet.context import context
-
-# What Keras and the trainer set as they go, none of which changes what a layer computes.
-_BOOKKEEPING = frozenset(
-    {"_called", "_lock", "_initial_epoch", "_compiled_trainable_state", "_losses_override"}
-    | {"_parent_path", "_jit_compile", "history", "stop_training", "stop_evaluating"}
-    | {"stop_predicting", "train_function", "test_function", "predict_function"}
-    | {"generate_function", "_dropout_mask", "_recurrent_dropout_mask"}
-)
+from rabbet.guards.hooks import Announcing
 
 
 class _Running(threading.local):
@@ -48,7 +41,37 @@ def observing(observer: Callable[..., None]) -> Iterator[None]:
         running.observer = outer
 
 
-class BackendLayer:
+class _PerCall:
+    """An attribute in which Keras keeps the state of a call. A trace has its own, so that it
+    neither bakes in what another thread's call left there nor leaves traced tensors behind."""
+
+    def __init__(self, default: Callable[[], Any]) -> None:
+        self._default = default
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._key = name
+
+    def _store(self, layer: Any) -> dict[str, Any]:
+        reads = context.reads
+        return vars(layer) if reads is None else reads.scratch_of(layer)
+
+    def __get__(self, layer: Any, owner: type) -> Any:
+        if layer is None:
+            return self
+        store = self._store(layer)
+        if self._key not in store:
+            store[self._key] = self._default()
+        return store[self._key]
+
+    def __set__(self, layer: Any, value: Any) -> None:
+        self._store(layer)[self._key] = value
+
+
+class BackendLayer(Announcing):
+    _losses, _loss_ids = _PerCall(list), _PerCall(set)
+    _dropout_mask, _recurrent_dropout_mask = _PerCall(lambda: None), _PerCall(lambda: None)
+    _unguarded = frozenset({"_called", "_parent_path"})
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         patches.amend(cls)
@@ -57,6 +80,8 @@ class BackendLayer:
 
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         outer = running.layer, context.layer
+        if running.layer is None:
+            settings.guard_config()
         running.layer, context.layer = self, self.path or self.name
         try:
             result = super().__call__(*args, **kwargs)  # type: ignore[misc]
@@ -65,8 +90,3 @@ class BackendLayer:
             return result
         finally:
             running.layer, context.layer = outer
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name not in _BOOKKEEPING:
-            edits.note(self, name, value)
-        super().__setattr__(name, value)

@@ -12,6 +12,7 @@ from typing import Any
 from keras.src.backend import config
 
 import rabbet
+from keras_rabbet.src import settings
 from keras_rabbet.src.files import replacing
 from keras_rabbet.src.parallel.replica import running
 
@@ -156,6 +157,7 @@ def amend(layer_class: Any) -> None:
     elif name == "Functional":
         _wrap(modules["keras.src.ops.function"], "_build_map", _with_room_to_recurse)
     elif name == "Model":
+        settings.register_classes()
         _wrap(layer_class, "export", _with_own_exporter)
         _wrap(layer_class, "save", _safe_on_all_ranks_at_once)
         _wrap(layer_class, "save_weights", _safe_on_all_ranks_at_once)

@@ -7,6 +7,7 @@ from keras.src.random.seed_generator import SeedGenerator, draw_seed, make_defau
 import rabbet
 from keras_rabbet.src.conversion import convert_to_tensor, floating, or_floatx
 from keras_rabbet.src.parallel.replica import running
+from keras_rabbet.src.settings import guard_global_generator
 from rabbet import Tensor, random
 from rabbet.ops.arguments import as_shape
 
@@ -20,6 +21,8 @@ def seed_dtype() -> str:
 
 
 def _key(seed: Any) -> Tensor:
+    if seed is None:
+        guard_global_generator()
     key = rabbet.cast(seed if isinstance(seed, Tensor) else draw_seed(seed), seed_dtype())
     if running.rank and (seed is None or isinstance(seed, SeedGenerator)):
         # Ranks share their seeds' states, so that a checkpoint serves any number of them.

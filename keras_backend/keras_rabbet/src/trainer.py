@@ -31,6 +31,7 @@ from keras_rabbet.src.parallel.replica import running
 from keras_rabbet.src.parallel.step import ParallelStep
 from keras_rabbet.src.step import Step
 from keras_rabbet.src.variable import restoring
+from rabbet.context import context
 from rabbet.devices import running_ahead
 
 Logs = dict[str, Any]
@@ -46,6 +47,11 @@ def _watches_batches(hooks: CallbackList, mode: str) -> bool:
         for callback in hooks.callbacks
         for name in names
     )
+
+
+def _looping(is_watched: bool) -> contextlib.AbstractContextManager[None]:
+    """Without a callback between its batches, a loop compares large arrays with its traces once."""
+    return context.using(quiet_loop=None if is_watched else object())
 
 
 def _without_torch_classes(config: Any) -> Any:
@@ -161,7 +167,7 @@ class Trainer(BaseTrainer):
         flag = "stop_training" if mode == "train" else "stop_evaluating"
         is_watched = _watches_batches(hooks, mode)
         # Reading a batch's logs makes the host wait for a GPU, so it is done only on demand.
-        with contextlib.nullcontext() if is_watched else running_ahead():
+        with contextlib.nullcontext() if is_watched else running_ahead(), _looping(is_watched):
             for first, last, data in batches:
                 if is_watched:
                     getattr(hooks, f"on_{mode}_batch_begin")(first)
@@ -310,14 +316,14 @@ class Trainer(BaseTrainer):
         if is_shared:
             job.align(self)
         outputs = []
-        for first, last, data in batches:
-            hooks.on_predict_batch_begin(first)
-            outputs.append(
-                tree.map_structure(np.asarray, self.predict_function(data), none_is_leaf=False)
-            )
-            hooks.on_predict_batch_end(last, {"outputs": outputs[-1]})
-            if self._is_told_to("stop_predicting") if is_shared else self.stop_predicting:
-                break
+        with _looping(_watches_batches(hooks, "predict")):
+            for first, last, data in batches:
+                hooks.on_predict_batch_begin(first)
+                result = self.predict_function(data)
+                outputs.append(tree.map_structure(np.asarray, result, none_is_leaf=False))
+                hooks.on_predict_batch_end(last, {"outputs": outputs[-1]})
+                if self._is_told_to("stop_predicting") if is_shared else self.stop_predicting:
+                    break
         hooks.on_predict_end()
         if not outputs:
             raise ValueError("predict() needs at least one sample, but `x` holds none.")

@@ -7,15 +7,15 @@ from typing import Any
 from keras.src.backend.common import KerasVariable
 from keras.src.backend.common.stateless_scope import StatelessScope, get_stateless_scope
 
-from keras_rabbet.src import edits
 from keras_rabbet.src.conversion import convert_to_tensor
 from keras_rabbet.src.distribution_lib import chosen_distribution
 from rabbet import Tensor
 from rabbet.context import context
+from rabbet.guards.hooks import Announcing
 from rabbet.state import Cell
 
 
-class Variable(KerasVariable):
+class Variable(Announcing, KerasVariable):
     __array_priority__ = Tensor.__array_priority__
     _cell: Cell | None = None  # None until Keras initializes the variable.
 
@@ -32,7 +32,6 @@ class Variable(KerasVariable):
 
     def _initialize(self, value: Tensor) -> None:
         chosen_distribution()  # Refuses `ModelParallel` before a model too large is half built.
-        edits.note_new_variable()
         self._cell = Cell(convert_to_tensor(value, self._dtype))
 
     def _initialize_with_initializer(self, initializer: Any) -> None:
@@ -53,11 +52,6 @@ class Variable(KerasVariable):
 
     def __rabbet_variable__(self) -> Tensor:
         return uncast_value(self, get_stateless_scope())
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("_trainable", "_regularizer", "_constraint"):
-            edits.note(self, name, value)
-        super().__setattr__(name, value)
 
     def __index__(self) -> int:
         return self.value.__index__()
