@@ -268,12 +268,12 @@ def test_a_stateful_rnn_carries_its_state_between_batches(mode):
 
 def test_a_step_is_one_call_into_c(monkeypatch):
     monkeypatch.setenv("RABBET_EXECUTOR", "c")
-    ids = np.arange(24).reshape(4, 6) % 5
+    ids = np.arange(24, dtype="int32").reshape(4, 6) % 5
     stack = [layers.Embedding(5, 4), layers.Conv1D(3, 2), layers.MaxPooling1D(), layers.GRU(2)]
     model = keras.Sequential([keras.Input((6,), dtype="int32"), *stack, layers.Dropout(0.1)])
     model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
     batch = (ids, ids[:, 0] % 2, None)
     model.train_on_batch(*batch)
     monkeypatch.setattr("rabbet_kernels.reference.run", None)  # Any use of NumPy kernels fails.
-    model.train_function([(ids.astype("int32"), batch[1].astype("int32"), None)])
+    model.train_function([batch])
     assert int(model.optimizer.iterations) == 2

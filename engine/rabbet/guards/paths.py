@@ -54,7 +54,7 @@ def _path_after(code: Sequence[dis.Instruction], i: int) -> Path:
 @functools.lru_cache(maxsize=4096)
 def loads(code: CodeType) -> Loads:
     """Those of `code`, and of the functions that it defines."""
-    found = Loads(*(collections.defaultdict(set) for _ in Loads._fields))
+    found = Loads(*(collections.defaultdict[str, set[Path]](set) for _ in Loads._fields))
     tables = {"LOAD_GLOBAL": found.globals, "LOAD_DEREF": found.cells}
     tables |= dict.fromkeys(_ATTRIBUTE, found.attributes)
     instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]

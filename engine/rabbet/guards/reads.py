@@ -97,7 +97,9 @@ class Reads:
         self._facts: dict[tuple[int, Any], Fact] = {}
         self._read_by_user: set[tuple[int, Any]] = set()
         self._announced: set[tuple[int, Any]] = set()
-        self._definitions = functools.cache(_definitions)
+        self._definitions: Callable[[type, str], tuple[Any, list[Any]]] = functools.cache(
+            _definitions
+        )
         # By id, each with its object, which keeps the id from being used again.
         self._reached: dict[tuple[int, bool], Any] = {}
         self._watched: dict[int, _Watched] = {}

@@ -1,7 +1,6 @@
 """Whether a model runs on several ranks, and what they must agree on outside its steps."""
 
 import warnings
-import weakref
 from typing import Any
 
 from keras.src import callbacks
@@ -17,7 +16,6 @@ _WRITERS = (
     *("ProgbarLogger", "RemoteMonitor", "TensorBoard"),
 )
 _UNCOMPARED = ("name", "seed", "built")
-_aligned: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
 
 
 def current() -> ranks.Group | None:
@@ -100,8 +98,8 @@ def align(model: Any) -> None:
     for variable, value in zip(state, distributed.broadcast([v._value for v in state])):
         variable._value = value
     model._initial_epoch = group.exchange("resuming", getattr(model, "_initial_epoch", None))[0]
-    _aligned[model] = list(map(id, model.variables))
+    model._aligned_variables = tuple(map(id, model.variables))
 
 
 def is_aligned(model: Any) -> bool:
-    return _aligned.get(model) == list(map(id, model.variables))
+    return getattr(model, "_aligned_variables", None) == tuple(map(id, model.variables))
