@@ -81,3 +81,17 @@ def test_recomputed_turns_see_the_same_variables_and_assign_none(executor):
     gradient = rabbet.jit(rabbet.grad(lambda x, turns: repeat(turns, turn, x)))
     assert float(gradient(np.float32(1), np.int32(4))) == 2 * 3 * 4 * 5
     assert float(factor) == 5
+
+
+def test_a_buffer_that_a_loop_only_fills_is_not_checkpointed(executor):
+    def function(x, turns):
+        def turn(i, carry):
+            h = rabbet.sin(carry[0])
+            return h, rabbet.update(carry[1], [i], h)
+
+        return (repeat(turns, turn, (x, rabbet.zeros((500, 3))))[1] ** 2).sum()
+
+    gradient, arguments = rabbet.grad(function), (normal(3), np.int32(9))
+    assert_close(rabbet.jit(gradient)(*arguments), gradient(*map(exact, arguments)))
+    nodes = rabbet.jit(gradient).graph(*arguments).nodes
+    assert max(np.prod(y.shape) for node in nodes for y in node.outputs) == 500 * 3

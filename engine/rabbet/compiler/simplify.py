@@ -1,7 +1,7 @@
 """Passes that make a graph smaller without changing what it computes or raises."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Sequence
 
 from rabbet.graph import Graph, Node, Value
 from rabbet.primitive import Alias, Collective, Control
@@ -48,17 +48,44 @@ def remove_dead_nodes(graph: Graph) -> Graph:
     for node in reversed(graph.nodes):
         if not needed.isdisjoint(node.outputs) or node.has_effect:
             kept.append(_trim(node, needed) if isinstance(node.primitive, Control) else node)
-            needed.update(node.inputs)
+            needed.update(kept[-1].inputs)
     return dataclasses.replace(graph, nodes=tuple(reversed(kept)))
 
 
+def _pick(items: Sequence[Value], places: Iterable[int]) -> tuple[Value, ...]:
+    return tuple(items[i] for i in sorted(places))
+
+
+def _places_read(graph: Graph) -> set[int]:
+    read = {*graph.outputs, *(x for node in graph.nodes for x in node.inputs)}
+    return {i for i, value in enumerate(graph.inputs) if value in read}
+
+
 def _trim(node: Node, needed: set[Value]) -> Node:
-    """Drop the unread outputs of a branch or loop, and the work that only they needed."""
-    carried = node.params.get("carried", 0)
-    keep = [i for i, value in enumerate(node.outputs) if i < carried or value in needed]
-    graphs = tuple(
-        remove_dead_nodes(dataclasses.replace(g, outputs=tuple(g.outputs[i] for i in keep)))
-        for g in node.subgraphs
-    )
-    outputs = tuple(node.outputs[i] for i in keep)
-    return node._replace(params={**node.params, "graphs": graphs}, outputs=outputs)
+    """Drop the unread outputs of a branch or loop, and the work and inputs that only they needed.
+
+    A carry also stays if a turn reads it for anything else that stays.
+    """
+    carried = set(range(node.params.get("carried", 0)))
+    keep = {i for i, value in enumerate(node.outputs) if value in needed}
+    if node.primitive.name == "while_loop":
+        keep |= {0, 1}  # Its flag, and the count of turns that its gradient needs.
+    while True:
+        graphs = [
+            remove_dead_nodes(Graph(g.inputs, g.nodes, _pick(g.outputs, keep)))
+            for g in node.subgraphs
+        ]
+        read = set[int]().union(*map(_places_read, graphs))
+        if read & carried <= keep:
+            break
+        keep |= read & carried
+    read |= keep & carried
+    params = dict(node.params)
+    params["graphs"] = tuple(Graph(_pick(g.inputs, read), g.nodes, g.outputs) for g in graphs)
+    if "carried" in params:
+        params["carried"] = len(keep & carried)
+    if "scanned" in params:
+        params["scanned"] = sum(0 <= i - len(carried) < params["scanned"] for i in read)
+    own = len(node.inputs) - len(graphs[0].inputs)  # The index of a switch.
+    inputs = (*node.inputs[:own], *_pick(node.inputs[own:], read))
+    return node._replace(inputs=inputs, params=params, outputs=_pick(node.outputs, keep))

@@ -13,12 +13,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from rabbet.autodiff import pull_back_through, spread
-from rabbet.control.branches import cond
 from rabbet.control.parts import take_apart
 from rabbet.control.staging import Tensors
 from rabbet.dtypes import INEXACT
 from rabbet.graph import Graph
-from rabbet.ops.creation import cast, tensor, zeros_like
+from rabbet.ops.creation import tensor, zeros_like
 from rabbet.ops.elementwise import where
 from rabbet.ops.indexing import gather, scatter
 from rabbet.ops.shapes import broadcast_to
@@ -43,6 +42,10 @@ def _reaches(slots: int) -> list[list[int]]:
         [min(math.comb(free + r, r), _MAX_TURNS) for r in range(runs)]
         for free in reversed(range(slots))
     ]
+
+
+def _slot(stack: Tensors, top: Tensor) -> list[Tensor]:
+    return [gather(x, top, axis=0) for x in stack]
 
 
 class _Reversal(NamedTuple):
@@ -70,34 +73,31 @@ def pull_back_from_checkpoints(
     is_float = [x.dtype in INEXACT for x in start]
     slots = _count_slots(start)
 
-    def turn(carry: Tensors) -> Tensors:
-        return graph.replay([*carry, *fixed])
-
-    def step(state: _Reversal) -> _Reversal:
-        """Run on from the top checkpoint. Then reverse the last turn if that is the next, or else
-        leave a checkpoint. As one flat loop, this updates the stack and the totals in place."""
-        left, top, stack, flowing, totals = state
-        saved = [gather(x, top, axis=0) for x in stack]
+    def push(state: tuple[Tensor, Tensors], left: Tensor) -> tuple[Tensor, Tensors]:
+        """Run on from the top checkpoint, and leave another."""
+        top, stack = state
+        saved = _slot(stack, top)
         reaches = gather(tensor(_reaches(slots)), top, axis=0)
-        stride = where(reaches < left - saved[1], reaches, 0).max()
-        stop = saved[1] + stride
-        carry = while_loop(lambda carry: carry[1] < stop, turn, saved)
-        is_last = stop == left - 1
+        stop = saved[1] + where(reaches < left - saved[1], reaches, 0).max()
+        carry = while_loop(lambda c: c[1] < stop, lambda c: graph.replay([*c, *fixed]), saved)
+        top = top + 1
+        return top, [scatter(x, top, new, axis=0, add=False) for x, new in zip(stack, carry)]
 
-        def last_turn(given: Tensors) -> Tensors:
-            results = cond(is_last, graph.replay, lambda given: given[:carried], given)
-            return list(itertools.compress(results, is_float))
+    def floats_after_turn(given: Tensors) -> Tensors:
+        return list(itertools.compress(graph.replay(given), is_float))
 
-        sources = [*is_float, *wanted[carried:]]
-        found = pull_back_through(last_turn, sources, flowing, [*carry, *fixed])
-        terms = take_apart(found[len(flowing) :])
-        return _Reversal(
-            left=left - cast(is_last, "int32"),
-            top=where(stride == 0, top - 1, where(is_last, top, top + 1)),
-            stack=[scatter(x, top + 1, new, axis=0, add=False) for x, new in zip(stack, carry)],
-            flowing=found[: len(flowing)],
-            totals=[parts.added_to(total) for parts, total in zip(terms, totals)],
+    def reverse_last_turn(state: _Reversal) -> _Reversal:
+        left, top, stack, flowing, totals = state
+        top, stack = while_loop(
+            lambda state: gather(state[1][1], state[0], axis=0) < left - 1,
+            lambda state: push(state, left),
+            (top, stack),
         )
+        sources, given = [*is_float, *wanted[carried:]], [*_slot(stack, top), *fixed]
+        found = pull_back_through(floats_after_turn, sources, flowing, given)
+        terms = take_apart(found[len(flowing) :])
+        totals = [parts.added_to(total) for parts, total in zip(terms, totals)]
+        return _Reversal(left - 1, top - 1, stack, found[: len(flowing)], totals)
 
     first = _Reversal(
         left=outputs[1],
@@ -106,5 +106,5 @@ def pull_back_from_checkpoints(
         flowing=list(itertools.compress(grads, is_float)),
         totals=[zeros_like(x) for x in itertools.compress(fixed, wanted[carried:])],
     )
-    last = while_loop(lambda state: state.left > 0, step, first)
+    last = while_loop(lambda state: state.left > 0, reverse_last_turn, first)
     return [*spread(is_float, last.flowing), *spread(wanted[carried:], last.totals)]

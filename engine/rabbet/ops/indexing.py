@@ -14,7 +14,7 @@ from rabbet.ops.creation import arange, cast, full, tensor, zeros_like
 from rabbet.ops.elementwise import where
 from rabbet.ops.reductions import positions_along
 from rabbet.ops.shapes import broadcast_to, moveaxis, reshape
-from rabbet.primitive import Primitive
+from rabbet.primitive import Gradients, Primitive
 from rabbet.tensors import Spec, Tensor
 from rabbet_kernels.dtypes import COMPLEX
 
@@ -75,43 +75,36 @@ def _scatter_shape(
     return table.spec
 
 
-def _scatter_table_gradient(
-    grad: Tensor,
-    out: Tensor,
-    _: Tensor,
-    positions: Tensor,
-    updates: Tensor,
-    *,
-    axis: int,
-    add: bool,
-) -> Tensor:
-    return grad if add else scatter(grad, positions, zeros_like(updates), axis=axis, add=False)
-
-
-def _scatter_updates_gradient(
-    grad: Tensor,
-    out: Tensor,
-    _: Tensor,
-    positions: Tensor,
-    updates: Tensor,
-    *,
-    axis: int,
-    add: bool,
-) -> Tensor:
+def _updates_gradient(grad: Tensor, positions: Tensor, axis: int, add: bool) -> Tensor:
     picked = gather(grad, positions, axis=axis)
-    if add:
+    if add or positions.size == 1:
         return picked
     # Of several updates to one position, only the last has any effect.
     order = reshape(arange(positions.size), positions.shape)
-    last = scatter(full(out.shape[axis], -1), positions, order, axis=0, add=False)
+    last = scatter(full(grad.shape[axis], -1), positions, order, axis=0, add=False)
     is_last = gather(last, positions, axis=0) == order
-    return where(reshape(is_last, (*positions.shape, *[1] * (out.ndim - axis - 1))), picked, 0)
+    return where(reshape(is_last, (*positions.shape, *[1] * (grad.ndim - axis - 1))), picked, 0)
+
+
+def _scatter_pullback(
+    wanted: Sequence[bool],
+    grads: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    *,
+    axis: int,
+    add: bool,
+) -> Gradients:
+    (grad,), (_, positions, updates) = grads, inputs
+    # Reading comes first, so that a loop can then clear the rows in place.
+    picked = _updates_gradient(grad, positions, axis, add) if wanted[2] else None
+    if wanted[0] and not add:
+        grad = scatter(grad, positions, zeros_like(updates), axis=axis, add=False)
+    return [grad if wanted[0] else None, None, picked]
 
 
 gather = Primitive("gather", _gather_shape, [_gather_gradient])
-scatter = Primitive(
-    "scatter", _scatter_shape, [_scatter_table_gradient, None, _scatter_updates_gradient]
-)
+scatter = Primitive("scatter", _scatter_shape, pullback=_scatter_pullback)
 
 
 def merge_indexed_axes(x: Tensor, positions: Sequence[Tensor], first: int) -> tuple[Tensor, Tensor]:
