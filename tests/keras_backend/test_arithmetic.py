@@ -167,3 +167,10 @@ def test_logaddexp_of_infinities_and_nan():
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(ops.logaddexp(a, b), np.logaddexp(a, b), 1e-6)
         np.testing.assert_allclose(ops.logaddexp2(a, b), np.logaddexp2(a, b), 1e-6)
+
+
+def test_float16_vectors_of_any_length_are_normalized():
+    x = np.float16([[300, 400], [3e-4, 4e-4], [0, 0]])
+    for result in both_ways(ops.normalize, x):
+        assert result.dtype == "float16"
+        assert_close(result, np.array([[0.6, 0.8], [0.6, 0.8], [0, 0]]), 1e-3)

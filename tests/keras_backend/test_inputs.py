@@ -4,9 +4,11 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-from keras import ops
+import scipy.sparse
+from keras import layers, ops
 
 import rabbet
+from helpers import assert_close, normal
 
 
 class Hashing(keras.Model):
@@ -86,3 +88,56 @@ def test_64_bit_ids_ride_through_loops_and_branches_whose_ops_narrow():
 
     for run in (Halving(), Halving().predict_on_batch):
         assert run(np.array([[-40]])).tolist() == [[5]]
+
+
+def lookup_after(cast, kind):
+    """A model whose result is the id that its `Embedding` was given."""
+    rows = keras.initializers.Constant(np.arange(400)[:, None])
+
+    class Casting(layers.Embedding):
+        def call(self, ids):
+            return super().call(cast(ids))
+
+    class Subclassed(keras.Model):
+        def call(self, ids):
+            return self.table(cast(ids))
+
+    if kind == "embedding":
+        return keras.Sequential([keras.Input((1,), dtype="int32"), Casting(400, 1, rows)])
+    table = layers.Embedding(400, 1, rows)
+    if kind == "functional":
+        ids = keras.Input((1,), dtype="int32")
+        return keras.Model(ids, table(cast(ids)))
+    model = Subclassed()
+    model.table = table
+    return model
+
+
+@pytest.mark.parametrize("kind", ["functional", "subclassed", "embedding"])
+def test_an_embedding_takes_the_ids_that_the_user_cast(kind):
+    model = lookup_after(lambda ids: ops.cast(ids, "uint8"), kind)
+    for run in (model, model.predict_on_batch):
+        assert ops.ravel(run(np.array([[300], [1000], [-1]]))).tolist() == [44, 232, 255]
+
+
+@pytest.mark.parametrize("kind", ["functional", "subclassed", "embedding"])
+def test_widening_hides_no_id_that_keras_wrapped(kind):
+    model = lookup_after(lambda ids: ops.cast(ids, "int64"), kind)
+    for run in (model, model.predict_on_batch):
+        with pytest.raises(rabbet.BoundsError, match=f"id {2**32 + 1} "):
+            run(np.array([[2**32 + 1]]))
+
+
+@pytest.mark.parametrize("kind", [scipy.sparse.csr_matrix, scipy.sparse.coo_array, np.asarray])
+def test_a_sparse_input_is_made_dense(kind, tmp_path):
+    x, y = np.maximum(normal(6, 3), 0), normal(6, 2)
+    model = keras.Sequential([keras.Input((3,), sparse=True), layers.Dense(2, use_bias=False)])
+    model.compile(keras.optimizers.SGD(0.5), "mse")
+    (kernel,) = model.get_weights()
+    model.fit(kind(x), y, verbose=0)
+    expected = x @ (kernel - x.T @ (x @ kernel - y) / y.size)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert loaded.inputs[0].sparse
+    for each in (loaded, keras.Model(model.inputs[0], model.outputs[0])):
+        assert_close([each(kind(x)), each.predict(kind(x), verbose=0)], [expected] * 2)

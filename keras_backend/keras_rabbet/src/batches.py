@@ -7,7 +7,8 @@ import optree
 from keras.src import tree
 from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
 
-from keras_rabbet.src.conversion import convert_to_tensor, is_kept_wide, is_scipy_sparse
+from keras_rabbet.src.conversion import convert_to_tensor, is_kept_wide
+from keras_rabbet.src.inputs import is_scipy_sparse
 
 
 def _is_numbers(value: Any) -> bool:

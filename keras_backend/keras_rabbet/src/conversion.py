@@ -9,11 +9,11 @@ from keras.src.backend import config
 from keras.src.backend.common import dtypes
 
 import rabbet
-from keras_rabbet.src.layer import is_reading_ids
+from keras_rabbet.src.inputs import dense, noting_source
+from keras_rabbet.src.layer import is_in_embedding
 from rabbet import Tensor
 from rabbet.exchange import is_on_a_gpu
 from rabbet.ops.creation import are_float32, as_numbers
-from rabbet_kernels.dtypes import INTEGERS
 
 _WEAK = (bool, int, float)
 _WIDE = tuple(dtypes.BIT64_TO_BIT32_DTYPE)
@@ -33,8 +33,11 @@ def is_kept_wide(x: Any) -> bool:
     return keeps_64_bits() and dtype in _WIDE
 
 
-def is_scipy_sparse(x: Any) -> bool:
-    return hasattr(type(x), "toarray")
+def _keeps_ids_checked(x: Any, dtype: str) -> bool:
+    """Whether this cast is an `Embedding`'s own, or only widens what Keras has cast before."""
+    if type(x) is Tensor and x.uncast is not None and np.can_cast(x.dtype, dtype):
+        return True
+    return dtype == "int32" and is_in_embedding()
 
 
 def convert_to_tensor(
@@ -45,16 +48,11 @@ def convert_to_tensor(
         raise ValueError("Rabbet has no ragged tensors.")
     if type(x) is Tensor and dtype is None:
         return x
-    if is_scipy_sparse(x):
-        x = x.toarray()
+    x = dense(x)
     if dtype is not None:
         dtype = dtypes.standardize_dtype(dtype)
-        if dtype in INTEGERS and getattr(x, "dtype", None) != dtype and is_reading_ids():
-            x, ids = convert_to_tensor(x), rabbet.tensor(x, dtype)
-            if ids.dtype != x.dtype:
-                ids.uncast = x if x.uncast is None else x.uncast
-            return ids
-        return rabbet.tensor(x, dtype)
+        result = rabbet.tensor(x, dtype)
+        return noting_source(result, x) if _keeps_ids_checked(x, dtype) else result
     if hasattr(x, "__array__") and not (hasattr(x, "__rabbet_tensor__") or is_on_a_gpu(x)):
         x = as_numbers(x)
     if is_kept_wide(x):

@@ -26,11 +26,6 @@ def is_in_embedding() -> bool:
     return running.layer is not None and isinstance(running.layer, keras.src.layers.Embedding)
 
 
-def is_reading_ids() -> bool:
-    """Whether a cast to integers is that of a model's input, or of an `Embedding`'s."""
-    return is_in_embedding() or hasattr(running.layer, "train_step")
-
-
 @contextlib.contextmanager
 def observing(observer: Callable[..., None]) -> Iterator[None]:
     """Call `observer(layer, args, kwargs, result)` after each layer."""

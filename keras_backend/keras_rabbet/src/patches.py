@@ -14,6 +14,7 @@ from keras.src.backend import config
 import rabbet
 from keras_rabbet.src import settings
 from keras_rabbet.src.files import replacing
+from keras_rabbet.src.inputs import dense, noting_source
 from keras_rabbet.src.parallel.replica import running
 
 Method = Callable[..., Any]
@@ -54,6 +55,27 @@ def _with_room_to_recurse(original: Method) -> Method:
                 sys.setrecursionlimit(limit)
 
     return build_map
+
+
+def _with_ids_noted(original: Method) -> Method:
+    """To a backend, the cast to an `Input`'s dtype looks like any of the user's."""
+    return lambda self, inputs: list(map(noting_source, original(self, inputs), inputs))
+
+
+def _on_dense_input(original: Method) -> Method:
+    """A layer converts only what has `__array__`, which SciPy's sparse arrays lack."""
+    return lambda self, x, *args, **kwargs: original(self, dense(x), *args, **kwargs)
+
+
+def _with_squares_in_float32(original: Method) -> Method:
+    """Keras's `normalize` has no hook, and in float16 gives 0 for any vector longer than 256."""
+
+    def normalize(x: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(x, "dtype", None) != "float16":
+            return original(x, *args, **kwargs)
+        return original(rabbet.cast(x, "float32"), *args, **kwargs).astype("float16")
+
+    return normalize
 
 
 def _with_masked_moments_pooled(original: Method) -> Method:
@@ -154,7 +176,17 @@ def amend(layer_class: Any) -> None:
         disguised = types.SimpleNamespace(**vars(config) | {"backend": lambda: "tensorflow"})
         modules[layer_class.__module__].config = disguised
         _wrap(layer_class, "_moments", _with_masked_moments_pooled)
+    elif name == "InputLayer":
+        # A sparse input is made dense. The flag stays off, or Keras would expect sparse results.
+        module = modules[layer_class.__module__]
+        allowed = vars(module.backend) | {"SUPPORTS_SPARSE_TENSORS": True}
+        module.backend = types.SimpleNamespace(**allowed)
+        policies = modules["keras.src.dtype_policies.dtype_policy"]
+        _wrap(policies.DTypePolicy, "convert_input", _on_dense_input)
+    elif name == "UnitNormalization":
+        _wrap(modules["keras.src.ops.nn"], "_normalize", _with_squares_in_float32)
     elif name == "Functional":
+        _wrap(layer_class, "_convert_inputs_to_tensors", _with_ids_noted)
         _wrap(modules["keras.src.ops.function"], "_build_map", _with_room_to_recurse)
     elif name == "Model":
         settings.register_classes()
