@@ -185,6 +185,9 @@ def amend(layer_class: Any) -> None:
         _wrap(policies.DTypePolicy, "convert_input", _on_dense_input)
     elif name == "UnitNormalization":
         _wrap(modules["keras.src.ops.nn"], "_normalize", _with_squares_in_float32)
+    elif name == "TimeDistributed":
+        loop = importlib.import_module("keras_rabbet.src.time_distributed").as_one_loop
+        _wrap(layer_class, "call", loop)
     elif name == "Functional":
         _wrap(layer_class, "_convert_inputs_to_tensors", _with_ids_noted)
         _wrap(modules["keras.src.ops.function"], "_build_map", _with_room_to_recurse)
