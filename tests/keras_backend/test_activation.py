@@ -38,3 +38,10 @@ def test_activate_recovers_from_an_import_that_failed_for_want_of_tensorflow():
             {REPORT}
     """
     assert run_python(script, KERAS_BACKEND="tensorflow").stdout == "rabbet\n"
+
+
+def test_a_scripts_own_backend_line_does_not_undo_activate():
+    script = "import os, keras_rabbet; keras_rabbet.activate(); os.environ['KERAS_BACKEND'] = 'jax'"
+    done = run_python(f"{BARE}{script}; {REPORT}", **UNSET)
+    assert done.stdout == "rabbet\n"
+    assert "KERAS_BACKEND was set to 'jax' after keras_rabbet.activate()" in done.stderr
