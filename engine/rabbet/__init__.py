@@ -1,11 +1,13 @@
 """A small tensor engine. `__all__` is its public surface, and any other submodule is internal."""
 
 from rabbet import distributed, nn
-from rabbet.autodiff import custom_gradient, grad, stop_gradient, value_and_grad
+from rabbet.autodiff import grad, stop_gradient, value_and_grad
 from rabbet.compiled import jit
+from rabbet.control import associative as _associative  # noqa: F401
 from rabbet.control.branches import cond, switch
 from rabbet.control.scan import scan
 from rabbet.control.while_loop import while_loop
+from rabbet.custom import custom_gradient
 from rabbet.devices import device
 from rabbet.errors import BoundsError, ShapeError, TracingError
 from rabbet.exchange import from_dlpack

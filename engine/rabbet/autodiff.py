@@ -10,12 +10,13 @@ from rabbet.context import context
 from rabbet.dtypes import INEXACT
 from rabbet.errors import shape_error
 from rabbet.graph import Graph
+from rabbet.lost_gradients import WatchfulTape, warn_of_unused_arguments
 from rabbet.ops.creation import ones_like, tensor, zeros_like
 from rabbet.primitive import Alias, Gradients, identity, same_spec
 from rabbet.tape import is_tracked, recording
 from rabbet.tensors import Spec, Tensor
 from rabbet.trace import tracing
-from rabbet.variable import is_variable
+from rabbet.variable import is_variable, reading_variables
 
 Pullback = Callable[..., Gradients]
 
@@ -33,17 +34,21 @@ def differentiate(
     function: Callable[[], tuple[Any, Any]], sources: Sequence[Any]
 ) -> tuple[Tensor, Any, list[Tensor]]:
     """Run a function that returns a scalar and anything else. Return both, and the gradients."""
-    sources = [x.__rabbet_variable__() if is_variable(x) else x for x in sources]
-    for source in sources:
+    tensors = [x.__rabbet_variable__() if is_variable(x) else x for x in sources]
+    for source in tensors:
         if source.dtype not in INEXACT:
             raise TypeError(f"grad: only floats have gradients, but an argument is {source.spec}.")
-    with recording(sources) as tape:
+    tape = WatchfulTape(tensors)
+    with reading_variables() as read, context.using(tapes=(*context.tapes, tape)):
         value, auxiliary = function()
         value = tensor(value)
     if value.shape:
         problem = f"the function must return a scalar, but returned shape {value.shape}."
         raise shape_error("grad", f"{problem} Sum or average it first.")
-    return value, auxiliary, tape.gradients([(value, ones_like(value))], sources)
+    may_skip_weights = bool(read) and all(map(is_variable, sources))
+    if sources and not (tape.was_used or tape.follows(value) or may_skip_weights):
+        warn_of_unused_arguments()
+    return value, auxiliary, tape.checked_gradients(value, ones_like(value))
 
 
 def value_and_grad(
@@ -183,37 +188,3 @@ def with_gradient(
         return results
     params = {"counts": (len(results), len(arguments)), "rule": rule}
     return custom_primitive.bind([*results, *arguments, *residuals], params)
-
-
-def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callable[..., Any]:
-    """Decorate a function of tensors that returns `(result, backward)`.
-
-    `backward(upstream)` returns the gradient of the argument, or a tuple with one for each
-    positional argument. None stands for zeros. Nothing else that the function reads gets any.
-    """
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        arguments = [tensor(x) for x in args]
-        result, backward = function(*arguments, **kwargs)
-        results, structure = optree.tree_flatten(result)
-
-        def rule(*upstream: Tensor) -> Gradients:
-            found = backward(structure.unflatten(upstream))
-            found = found if isinstance(found, tuple | list) else [found]
-            if len(found) != len(arguments):
-                problem = f"{len(arguments)} arguments need as many gradients, not {len(found)}."
-                raise shape_error("custom_gradient", problem)
-            return [g if g is None else _as_gradient_of(x, g) for x, g in zip(arguments, found)]
-
-        return structure.unflatten(with_gradient([tensor(x) for x in results], arguments, rule))
-
-    return call
-
-
-def _as_gradient_of(argument: Tensor, value: Any) -> Tensor:
-    grad = tensor(value, argument.dtype)
-    if grad.shape != argument.shape:
-        problem = f"an argument of shape {argument.shape} got a gradient of shape {grad.shape}."
-        raise shape_error("custom_gradient", problem)
-    return grad

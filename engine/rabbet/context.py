@@ -27,6 +27,9 @@ class _Context(threading.local):
     has_free_sizes: bool = False  # In an export, whose ops must be the same at any size.
     stopwatch: Stopwatch | None = None
     layer: str = ""  # The path of the layer that is running, for errors and printed graphs.
+    loss: str = ""  # The name of the loss that is running.
+    handles_gradient: bool = False  # In the forward pass of a custom gradient.
+    variable_readers: tuple[dict[int, Any], ...] = ()  # Each collects the variables that are read.
 
     @property
     def is_replayed(self) -> bool:

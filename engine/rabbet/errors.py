@@ -3,7 +3,15 @@
 from rabbet.context import context
 from rabbet_kernels.errors import BoundsError
 
-__all__ = ["BoundsError", "OutgrownError", "ShapeError", "TracingError", "locate", "shape_error"]
+__all__ = [
+    "BoundsError",
+    "OutgrownError",
+    "ShapeError",
+    "TracingError",
+    "locate",
+    "running_code",
+    "shape_error",
+]
 
 
 class ShapeError(ValueError):
@@ -20,6 +28,11 @@ class OutgrownError(BoundsError):
 
 def locate(op: str) -> str:
     return f"{op} in layer '{context.layer}'" if context.layer else op
+
+
+def running_code() -> str:
+    """Whose code is running, as the subject of a sentence."""
+    return locate(f"The loss '{context.loss}'" if context.loss else "The code")
 
 
 def shape_error(op: str, problem: str) -> ShapeError:

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import rabbet
+from rabbet.context import context
+from rabbet.methods import Methods
 from rabbet_kernels.dtypes import Array, Shape
 
 if TYPE_CHECKING:
@@ -43,7 +45,7 @@ def _reduction(name: str) -> Callable[..., Tensor]:
     return method
 
 
-class Operators:
+class Operators(Methods):
     __slots__ = ()
     __array_priority__ = 100  # Makes `array + tensor` a tensor.
     shape: Shape
@@ -52,12 +54,19 @@ class Operators:
     def __rabbet_tensor__(self) -> Tensor:
         raise NotImplementedError
 
+    def leaving(self, is_number: bool = False) -> Tensor:
+        """The tensor, for outside code to take its values. No gradient follows them there."""
+        x = self.__rabbet_tensor__()
+        for tape in () if context.handles_gradient else context.tapes:
+            tape.note_exit(x, is_number)
+        return x
+
     def numpy(self) -> Array:
         """A copy of the values."""
-        return self.__rabbet_tensor__().array.copy()
+        return self.leaving().array.copy()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        array = self.__rabbet_tensor__().array
+        array = self.leaving().array
         if copy or (dtype is not None and dtype != array.dtype):
             return array.astype(array.dtype if dtype is None else dtype)
         view = array.view()
@@ -77,7 +86,7 @@ class Operators:
         return rabbet.transpose(self)
 
     def item(self) -> Any:
-        return self.__array__().item()
+        return self.leaving(is_number=True).array.item()
 
     def tolist(self) -> Any:
         return self.__array__().tolist()
@@ -103,10 +112,10 @@ class Operators:
         return rabbet._subscript(self.__rabbet_tensor__(), key)
 
     def __bool__(self) -> bool:
-        return bool(self.__array__())
+        return bool(self.__rabbet_tensor__().array)
 
     def __int__(self) -> int:
-        return int(self.item())
+        return int(self.__rabbet_tensor__().array.item())
 
     def __float__(self) -> float:
         return float(self.item())
@@ -115,10 +124,10 @@ class Operators:
         return complex(self.item())
 
     def __index__(self) -> int:
-        return self.__array__().__index__()
+        return self.__rabbet_tensor__().array.__index__()
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else str(self)
+        return format(self.__rabbet_tensor__().array.item(), spec) if spec else str(self)
 
     def __neg__(self) -> Tensor:
         return rabbet.negative(self)

@@ -8,9 +8,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from rabbet.context import context
-from rabbet.primitive import identity
+from rabbet.dtypes import INEXACT
+from rabbet.primitive import Alias, identity, same_spec
 from rabbet.tensors import Tensor
 from rabbet_kernels.device import Device, Storage, device_lock
+
+# Has the value of its first input, a variable's new one, and passes its gradient to the second, the
+# old one. So a variable's gradient adds up over all its reads, and no assignment is differentiated.
+_assigned = Alias("assigned", same_spec, [None, lambda grad, out, new, old: grad])
 
 
 class Cell:
@@ -37,6 +42,12 @@ class Cell:
     def read(self) -> Tensor:
         frame = context.frame
         return self.read_stored() if frame is None else frame.read(self)
+
+    def assign(self, tensor: Tensor) -> None:
+        """A user's write, through which no gradient flows."""
+        if (context.tapes or context.is_replayed) and tensor.dtype in INEXACT:
+            tensor = _assigned(tensor, self.read())
+        self.write(tensor)
 
     def write(self, tensor: Tensor) -> None:
         # Tapes tell tensors apart by identity, so two cells must never hold the same one.

@@ -13,7 +13,7 @@ from rabbet.primitive import Params, Primitive
 from rabbet.tensors import Tensor
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
     primitive: Primitive
     inputs: Sequence[Tensor]
     params: Params
@@ -26,7 +26,7 @@ class Tape:
 
     def __init__(self, sources: Iterable[Tensor]) -> None:
         self.tracked = set(sources)
-        self._entries: list[_Entry] = []
+        self._entries: list[Entry] = []
 
     def follows(self, x: Tensor) -> bool:
         return x in self.tracked
@@ -40,15 +40,25 @@ class Tape:
     ) -> None:
         if primitive.is_differentiable and not self.tracked.isdisjoint(inputs):
             self.tracked.update(x for x in outputs if x.dtype in INEXACT)
-            self._entries.append(_Entry(primitive, inputs, params, outputs, context.layer))
+            self._entries.append(Entry(primitive, inputs, params, outputs, context.layer))
+
+    def note_exit(self, x: Tensor, is_number: bool) -> None:
+        """The values of `x` have been handed to outside code."""
+
+    def note_return(self, x: Tensor) -> None:
+        """`x` has been made from outside data."""
+
+    def _skip(self, entry: Entry) -> None:
+        """No gradient has reached this entry."""
 
     def gradients(
         self, seeds: Iterable[tuple[Tensor, Tensor]], sources: Sequence[Tensor]
     ) -> list[Tensor]:
-        """The gradient of each source, given pairs of an output and its gradient.
+        """The gradient of each source, given pairs of an output and its gradient."""
+        return list(map(self.backward(seeds).total, sources))
 
-        The rules apply primitives, so an enclosing tape or trace records them in turn.
-        """
+    def backward(self, seeds: Iterable[tuple[Tensor, Tensor]]) -> Accumulator:
+        """The rules apply primitives, so an enclosing tape or trace records them in turn."""
         grads = Accumulator()
 
         def accumulate(pairs: Iterable[tuple[Tensor, Tensor | None]]) -> None:
@@ -60,15 +70,15 @@ class Tape:
         with context.using(layer=context.layer):
             # Popping frees each entry's tensors as soon as they are done with.
             while self._entries:
-                primitive, inputs, params, outputs, context.layer = self._entries.pop()
-                if any(x in grads for x in outputs):
-                    if grads.pass_patches(primitive, inputs, params, outputs[0]):
-                        continue
+                entry = primitive, inputs, params, outputs, context.layer = self._entries.pop()
+                if not any(x in grads for x in outputs):
+                    self._skip(entry)
+                elif not grads.pass_patches(primitive, inputs, params, outputs[0]):
                     wanted = [x in self.tracked for x in inputs]
                     upstream = [grads.pop(x) for x in outputs]
                     found = primitive.pull_back(wanted, upstream, outputs, inputs, params)
                     accumulate(zip(inputs, found))
-        return [grads.total(x) for x in sources]
+        return grads
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from rabbet.errors import TracingError, locate
+from rabbet.errors import TracingError, locate, running_code
 from rabbet.operators import Operators
 from rabbet_kernels.device import Device, Storage, on_host
 from rabbet_kernels.dtypes import NAMES, Array, Shape
@@ -116,7 +116,7 @@ class Tensor(Operators):
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
         if copy is False:
             raise BufferError("Tensors are immutable, so only a copy of one can be handed over.")
-        storage = self.storage
+        storage = self.leaving().storage
         return (storage.copy() if isinstance(storage, np.ndarray) else storage).__dlpack__(
             **options
         )
@@ -124,7 +124,7 @@ class Tensor(Operators):
     def misuse(self) -> TracingError:
         if self._trace is not None and self._trace.is_open:
             return TracingError(
-                f"{locate('The code')} needs the value of a tensor ({self.spec}) that is being "
+                f"{running_code()} needs the value of a tensor ({self.spec}) that is being "
                 "traced, and has none yet. Use `cond` or `where` in place of `if`, and tensor ops "
                 "in place of NumPy, `int` and `float`."
             )

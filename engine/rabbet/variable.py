@@ -1,7 +1,10 @@
 """The mutable counterpart of a tensor."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
+from rabbet.context import context
 from rabbet.errors import shape_error
 from rabbet.operators import Operators
 from rabbet.ops.creation import tensor
@@ -18,14 +21,15 @@ class Variable(Operators):
 
     def __rabbet_variable__(self) -> Tensor:
         """The tensor that every read of the variable starts from. Keras's variables have it too."""
-        return self.value
+        return self._cell.read()
 
     def __rabbet_tensor__(self) -> Tensor:
-        return self._cell.read()
+        return self.value
 
     @property
     def value(self) -> Tensor:
         """The current value. Later assignments do not change it."""
+        note_read(self)
         return self._cell.read()
 
     def assign(self, value: Any) -> None:
@@ -33,7 +37,7 @@ class Variable(Operators):
         if new.shape != self.shape:
             problem = f"a variable of shape {self.shape} cannot take a value of shape {new.shape}."
             raise shape_error("assign", problem)
-        self._cell.write(new)
+        self._cell.assign(new)
 
     def assign_add(self, value: Any) -> None:
         self.assign(self + value)
@@ -47,3 +51,16 @@ class Variable(Operators):
 
 def is_variable(x: Any) -> bool:
     return hasattr(x, "__rabbet_variable__")
+
+
+def note_read(variable: Any) -> None:
+    for found in context.variable_readers:
+        found[id(variable)] = variable
+
+
+@contextlib.contextmanager
+def reading_variables() -> Iterator[dict[int, Any]]:
+    """Collects the variables that a block reads, by id and in order."""
+    found: dict[int, Any] = {}
+    with context.using(variable_readers=(*context.variable_readers, found)):
+        yield found

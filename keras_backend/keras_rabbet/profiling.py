@@ -63,7 +63,7 @@ def profile(
     batch = as_batch(model, (x,) if y is None else (x, y))
     if y is not None:
         model._assert_compile_called("profile")
-        model._build_on(batch)
+        model._build_on(batch, "train")
     step = Step(model, "predict_step" if y is None else "train_step", list).compiled
     timings, seconds, python_seconds, arena_bytes = measure(lambda: step(batch))
     if trace is not None:

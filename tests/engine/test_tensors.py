@@ -194,3 +194,34 @@ def test_dlpack_on_the_host_copies_both_ways():
     exported = np.from_dlpack(x)
     assert (x.dtype, exported.tolist()) == ("float64", [0, 1, 2])
     assert not np.shares_memory(exported, np.asarray(x))
+
+
+METHODS = """flatten() ravel() squeeze() swapaxes(0,2) copy() conj() real imag nbytes
+itemsize round()
+round(1) round(-1) clip(-1,2) clip(max=0) cumsum() cumsum(2) cumprod(0) argsort() argsort(0) std()
+std(0,ddof=1) var((0,2),keepdims=True) take([5,0]) take([1],2) repeat(2) repeat([1,0,2],0)
+diagonal(1,0,2) diagonal(-1,0,2) trace(0,0,2) dot(2) dot(np.ones(4,'int32'))
+dot(np.arange(24).reshape(2,4,3))"""
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_everyday_methods_match_numpys(dtype):
+    x = (9 * normal(3, 1, 4)).astype(dtype)
+
+    def use(x):
+        return [eval(f"x.{call}", {"x": x, "np": np}) for call in METHODS.split()]
+
+    expected = use(x)
+    compiled = rabbet.jit(use, executor="numpy")(x)
+    for found in (use(rabbet.tensor(x)), use(rabbet.Variable(x)), compiled):
+        assert_close(found, expected)
+    assert_close(rabbet.tensor(x).nonzero(), x.nonzero())
+    assert round(rabbet.tensor(2.567), 1) == 2.6
+
+
+@pytest.mark.parametrize("name", ["squeeze", "round", "around", "std", "argsort", "cumsum", "real"])
+def test_numpys_functions_still_give_arrays(name):
+    x = normal(3, 1, 4)
+    result = getattr(np, name)(rabbet.tensor(x))
+    assert isinstance(result, np.ndarray | np.generic)
+    np.testing.assert_array_equal(result, getattr(np, name)(x))

@@ -7,6 +7,7 @@ import numpy as np
 
 import rabbet
 from rabbet import dtypes
+from rabbet.context import context
 from rabbet.dtypes import NARROWED, OF_PYTHON_TYPE
 from rabbet.exchange import from_dlpack, is_on_a_gpu
 from rabbet.primitive import Elementwise, Movement
@@ -105,7 +106,10 @@ def tensor(value: Any, dtype: Any = None) -> Tensor:
         # Any other kind of array may hand NumPy memory that it goes on using.
         is_plain = isinstance(value, np.ndarray) or not hasattr(value, "__array__")
         is_own = is_plain and array is not value and array.base is None
-        return Tensor.holding(array if is_own else array.copy())
+        x = Tensor.holding(array if is_own else array.copy())
+        for tape in () if type(value) in OF_PYTHON_TYPE else context.tapes:
+            tape.note_return(x)
+        return x
     return x if name is None or name == x.dtype else _cast(x, dtype=name)
 
 

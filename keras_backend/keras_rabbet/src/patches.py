@@ -16,6 +16,7 @@ from keras_rabbet.src import settings
 from keras_rabbet.src.files import replacing
 from keras_rabbet.src.inputs import dense, noting_source
 from keras_rabbet.src.parallel.replica import running
+from rabbet.context import context
 
 Method = Callable[..., Any]
 
@@ -135,6 +136,36 @@ def _on_global_gradients(original: Method) -> Method:
     return apply
 
 
+def _all_or_nothing(original: Method) -> Method:
+    """Ctrl-C would leave an optimizer that claims to be built, and lacks some of its slots."""
+    built_whole = importlib.import_module("keras_rabbet.src.slots").built_whole
+
+    @functools.wraps(original)
+    def build(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with built_whole(self):
+            return original(self, *args, **kwargs)
+
+    return build
+
+
+def _amend_optimizer(kind: Any) -> None:
+    if "build" in vars(kind):
+        _wrap(kind, "build", _all_or_nothing)
+    for subclass in kind.__subclasses__():
+        _amend_optimizer(subclass)
+
+
+def _with_name_noted(original: Method) -> Method:
+    """So that a message can say which loss it is about."""
+
+    @functools.wraps(original)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with context.using(loss=self.name):
+            return original(self, *args, **kwargs)
+
+    return call
+
+
 def _safe_on_all_ranks_at_once(original: Method) -> Method:
     """An unchanged script saves to one path on every rank. Each writes a file of its own, and
     renames it, so that the path is whole at any time."""
@@ -197,6 +228,9 @@ def amend(layer_class: Any) -> None:
         _wrap(layer_class, "save", _safe_on_all_ranks_at_once)
         _wrap(layer_class, "save_weights", _safe_on_all_ranks_at_once)
         _wrap(modules["keras.src.losses.loss"], "reduce_weighted_values", _over_the_global_batch)
+        _wrap(modules["keras.src.losses.loss"].Loss, "__call__", _with_name_noted)
         optimizers = modules["keras.src.optimizers"]
+        _amend_optimizer(optimizers.Optimizer)
+        optimizers.Optimizer.__init_subclass__ = classmethod(_amend_optimizer)
         for optimizer in (optimizers.base_optimizer.BaseOptimizer, optimizers.LossScaleOptimizer):
             _wrap(optimizer, "apply", _on_global_gradients)

@@ -6,6 +6,7 @@ from typing import Any
 
 import rabbet
 from keras_rabbet.src.batches import as_batch
+from keras_rabbet.src.building import note_if_built
 from keras_rabbet.src.conversion import plain
 from keras_rabbet.src.slots import add_slots
 from rabbet.compiled import Compiled
@@ -51,6 +52,7 @@ class Step:
                 result = plain(self._apply(*data))
                 if known is None or Edits.count == edits:
                     return result
+                note_if_built(model)
                 if known.issuperset(map(id, model.trainable_variables)):
                     return result
                 frame.written.clear()

@@ -22,8 +22,8 @@ from keras.src.utils.python_utils import pythonify_logs
 from keras.src.utils.traceback_utils import filter_traceback
 
 import rabbet
+from keras_rabbet.src import building, slots
 from keras_rabbet.src.batches import concatenate, count_samples, first_batch, with_arrays
-from keras_rabbet.src.conversion import convert_to_tensor
 from keras_rabbet.src.ops.transforms import gradients_of
 from keras_rabbet.src.parallel import job
 from keras_rabbet.src.parallel.dealing import Dealer
@@ -135,16 +135,18 @@ class Trainer(BaseTrainer):
             data = (Dealer(group, self, data, **options),)
         return EpochIterator(*data, steps_per_execution=self.steps_per_execution, **options)
 
-    def _build_on(self, batch: Any) -> None:
-        tensors = tree.map_structure(
-            convert_to_tensor, with_arrays(self, batch), none_is_leaf=False
-        )
-        self._symbolic_build(data_batch=tensors)
+    def _build_on(self, batch: Any, mode: str) -> None:
+        step = getattr(getattr(self, f"{mode}_step"), "__func__", None)
+        building.build(self, batch, has_own_step=step is not getattr(Trainer, f"{mode}_step"))
 
-    def _build_for(self, batches: EpochIterator) -> None:
-        if job.on_any_rank("building", any(self._get_unbuilt_components())):
-            self._build_on(first_batch(batches.data_adapter))
+    def _build_for(self, batches: EpochIterator, mode: str) -> None:
+        if job.on_any_rank("building", self._needs_building(mode)):
+            self._build_on(first_batch(batches.data_adapter), mode)
         batches.reset()
+
+    def _needs_building(self, mode: str) -> bool:
+        """Once a step exists, what is still unbuilt is a part that it may never use."""
+        return getattr(self, f"{mode}_function") is None and any(self._get_unbuilt_components())
 
     def _callback_list(
         self, callbacks: Any, batches: EpochIterator, verbose: Any, **options: Any
@@ -218,7 +220,7 @@ class Trainer(BaseTrainer):
         validate = self._validator(
             validation_data, validation_batch_size or batch_size, validation_steps
         )
-        self._build_for(batches)
+        self._build_for(batches, "train")
         hooks = self._callback_list(callbacks, batches, verbose, epochs=epochs, add_history=True)
         self.stop_training = False
         self.make_train_function()
@@ -236,7 +238,7 @@ class Trainer(BaseTrainer):
             if self._is_told_to("stop_training"):
                 break
         if isinstance(self.optimizer, Optimizer) and epochs > 0:
-            self.optimizer.finalize_variable_values(self.trainable_weights)
+            slots.finalize(self.optimizer, self.trainable_weights)
         hooks.on_train_end(logs)
         return self.history
 
@@ -284,7 +286,7 @@ class Trainer(BaseTrainer):
             if is_validation
             else self._batches(x, steps_per_epoch=steps, **given)
         )
-        self._build_for(batches)
+        self._build_for(batches, "test")
         hooks = self._callback_list(callbacks, batches, verbose)
         self.stop_evaluating = False
         self.make_test_function()
@@ -329,10 +331,10 @@ class Trainer(BaseTrainer):
             raise ValueError("predict() needs at least one sample, but `x` holds none.")
         return concatenate(outputs)
 
-    def _run_once(self, make_function: Callable[[], Any], data: Any, return_dict: bool) -> Any:
-        if any(self._get_unbuilt_components()):
-            self._build_on(data)
-        function = make_function()
+    def _run_once(self, mode: str, data: Any, return_dict: bool) -> Any:
+        if self._needs_building(mode):
+            self._build_on(data, mode)
+        function = getattr(self, f"make_{mode}_function")()
         with restoring(self.metrics_variables):
             self.reset_metrics()
             logs = pythonify_logs(function([data]))
@@ -354,13 +356,13 @@ class Trainer(BaseTrainer):
                     "time. Fold the class weights into `sample_weight`."
                 )
             sample_weight = class_weight_to_sample_weights(y, class_weight)
-        return self._run_once(self.make_train_function, (x, y, sample_weight), return_dict)
+        return self._run_once("train", (x, y, sample_weight), return_dict)
 
     def test_on_batch(
         self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
     ) -> Any:
         self._assert_compile_called("test_on_batch")
-        return self._run_once(self.make_test_function, (x, y, sample_weight), return_dict)
+        return self._run_once("test", (x, y, sample_weight), return_dict)
 
     def predict_on_batch(self, x: Any) -> Any:
         self.make_predict_function()

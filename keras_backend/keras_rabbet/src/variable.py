@@ -13,14 +13,18 @@ from rabbet import Tensor
 from rabbet.context import context
 from rabbet.guards.hooks import Announcing
 from rabbet.state import Cell
+from rabbet.variable import note_read
 
 
 class Variable(Announcing, KerasVariable):
     __array_priority__ = Tensor.__array_priority__
     _cell: Cell | None = None  # None until Keras initializes the variable.
+    _initializer: Any
 
     @property
     def _value(self) -> Tensor | None:
+        if self._cell is None and self._initializer is not None and get_stateless_scope() is None:
+            self._deferred_initialize()
         return None if self._cell is None else self._cell.read()
 
     @_value.setter
@@ -30,9 +34,23 @@ class Variable(Announcing, KerasVariable):
         else:
             self._direct_assign(convert_to_tensor(value, self._dtype))
 
+    @property
+    def value(self) -> Tensor:
+        note_read(self)
+        return super().value
+
     def _initialize(self, value: Tensor) -> None:
         chosen_distribution()  # Refuses `ModelParallel` before a model too large is half built.
         self._cell = Cell(convert_to_tensor(value, self._dtype))
+
+    def _deferred_initialize(self) -> None:
+        """Keras does this to a scope's new variables in turn. After a Ctrl-C among them, it would
+        fail for ever on the first ones, and never reach the rest."""
+        if self._cell is None and get_stateless_scope() is None:
+            self._initialize_with_initializer(self._initializer)
+            self._initializer = None
+        elif self._cell is None:
+            super()._deferred_initialize()  # It refuses.
 
     def _initialize_with_initializer(self, initializer: Any) -> None:
         with context.outside_traces():  # A variable made in a trace outlives it.
@@ -42,7 +60,7 @@ class Variable(Announcing, KerasVariable):
         if self._cell is None:
             self._initialize(value)
         else:
-            self._cell.write(value)
+            self._cell.assign(value)
 
     def _convert_to_tensor(self, value: Any, dtype: Any = None) -> Tensor:
         return convert_to_tensor(value, dtype)
