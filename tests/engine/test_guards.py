@@ -47,6 +47,24 @@ def with_default():
     return type("WithDefault", (), {"gain": 2.0})()
 
 
+def noted_function():
+    def function():
+        return function.gain
+
+    function.gain = 2.0
+    return function
+
+
+def made_inside():
+    source = Plain()
+
+    class Copy:
+        def __init__(self):
+            self.gain = source.gain
+
+    return Copy, source
+
+
 def set_gain(owner):
     owner.gain = 5.0
 
@@ -107,6 +125,8 @@ EDITS = {
         read_gain,
         lambda o: setattr(o, "gain", rabbet.Variable(5.0)),
     ),
+    "function's attribute": (noted_function, lambda o: o(), set_gain),
+    "read by a constructor": (made_inside, lambda o: o[0]().gain, lambda o: set_gain(o[1])),
     "callable": (Multiplier, lambda o: o(1), set_gain),
     "partial": (
         lambda: functools.partial(np.sum, a=[2.0]),

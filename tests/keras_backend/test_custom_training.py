@@ -1,4 +1,4 @@
-"""The GAN and the hand-written loop of docs/training.md."""
+"""The GAN, the hand-written loop and Grad-CAM of docs/training.md."""
 
 import re
 from pathlib import Path
@@ -14,11 +14,26 @@ from helpers import assert_close, normal
 pytestmark = pytest.mark.filterwarnings("error")
 
 
-def documented_gan():
+def documented(pattern):
     page = (Path(__file__).parents[2] / "docs/training.md").read_text("utf-8")
     names = {"keras": keras, "layers": layers, "ops": ops, "rabbet": rabbet}
-    exec(re.search(r"class GAN.*?return logs", page, re.S)[0], names)
-    return names["GAN"]()
+    exec(re.search(pattern, page, re.S)[0], names)
+    return names
+
+
+def documented_gan():
+    return documented(r"class GAN.*?return logs")["GAN"]()
+
+
+def test_grad_cam_reaches_a_layer_inside_a_nested_residual_block():
+    grad_cam = documented(r"from unittest.*?ops.relu.*?\n")["grad_cam"]
+    x, conv, head = keras.Input((4, 4, 3)), layers.Conv2D(3, 1), layers.Dense(5)
+    stack = [keras.Model(x, x + conv(x)), layers.GlobalAveragePooling2D(), head]
+    images, model = normal(2, 4, 4, 3), keras.Sequential([keras.Input((4, 4, 3)), *stack])
+    maps = images @ conv.kernel.numpy()[0, 0]
+    expected = np.maximum(maps @ head.kernel.numpy()[:, 1] / 16, 0)
+    assert_close(grad_cam(model, conv, images, 1), expected)
+    assert "call" not in vars(conv)
 
 
 def test_the_gan_is_compiled_and_matches_its_eager_run():

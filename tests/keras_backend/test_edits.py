@@ -109,6 +109,22 @@ def test_a_jitted_function_sees_its_model_frozen():
     assert count() == 2
 
 
+def test_a_functional_models_arrays_and_operations_are_guarded():
+    class Gain(keras.Operation):
+        gain = 1.0
+
+        def call(self, x):
+            return x * self.gain
+
+    x, table, operation = keras.Input((3,)), np.ones(3, "float32"), Gain()
+    model = keras.Model(x, operation(x * table))
+    assert_close(model.predict_on_batch(X), X)
+    table *= 2
+    assert_close(model.predict_on_batch(X), 2 * X)
+    operation.gain = 3.0
+    assert_close(model.predict_on_batch(X), 6 * X)
+
+
 def test_keras_settings_are_guarded(monkeypatch):
     floor = layers.Lambda(lambda x: x * 0 + keras.config.epsilon())
     model = keras.Sequential([keras.Input((3,)), floor])

@@ -39,6 +39,7 @@ from rabbet.tensors import Tensor
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _FRAMEWORK = ("rabbet", "rabbet_kernels", "keras_rabbet", "keras", "keras_hub")
 _WRITES = ("append", "appendleft", "add", "extend")
+_CALLS = ("__init__", "__call__")
 _LAYOUT = ("shape", "dtype", "ndim", "size", "__len__")
 _LEAVES = (Announcing, *SCALARS, type(None), Tensor)  # Constants, or else watched in any case.
 
@@ -74,6 +75,10 @@ def _slot(owner: Any, name: str, default: Any) -> Any:
 
 def _is_writable(array: Any) -> bool:
     return isinstance(array, np.ndarray) and (array.flags.writeable or _is_writable(array.base))
+
+
+def _is_noted_on(value: Any, attribute: str) -> bool:
+    return isinstance(value, FunctionType) and attribute in vars(value)
 
 
 def _ignores_contents(value: Any, attribute: str) -> bool:
@@ -204,7 +209,7 @@ class Reads:
                     value = self.depend(dict.get, value, key, f"`{label}`")
                 elif isinstance(value, ModuleType) and _is_library(value.__name__):
                     value = None
-                elif isinstance(value, ModuleType | SimpleNamespace):
+                elif isinstance(value, ModuleType | SimpleNamespace) or _is_noted_on(value, key):
                     value = self.depend(dict.get, vars(value), key, f"`{label}`")
                 elif isinstance(value, type) and not callable(getattr(value, key, None)):
                     is_users = _users_classes(value)
@@ -250,7 +255,7 @@ class Reads:
             return (value.__func__,)
         if isinstance(value, type):
             names = {name for base in _users_classes(value) for name in vars(base)}
-            self._class_attributes(value, (n for n in names if n == "__call__" or n[:2] != "__"))
+            self._class_attributes(value, (n for n in names if n in _CALLS or n[:2] != "__"))
         elif isinstance(value, ModuleType):
             return () if _is_library(value.__name__) else (vars(value),)
         elif not is_private or isinstance(value, Configurable) or _users_classes(type(value)):

@@ -77,6 +77,7 @@ class BackendLayer(Announcing):
         outer = running.layer, context.layer
         if running.layer is None:
             settings.guard_config()
+        settings.guard_graph(self)
         running.layer, context.layer = self, self.path or self.name
         try:
             result = super().__call__(*args, **kwargs)  # type: ignore[misc]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from keras.src.backend import config
 from keras.src.backend.common import global_state
 from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
@@ -29,6 +30,17 @@ def guard_config() -> None:
     if reads := context.reads:
         for name in _CONFIG:
             reads.depend(dict.get, vars(config), name, "keras.config")
+
+
+def guard_graph(layer: Any) -> None:
+    """A functional model's nodes hold the arrays that it was built with, and users' operations."""
+    if reads := context.reads:
+        for nodes in vars(layer).get("_nodes_by_depth", {}).values():
+            for node in nodes:
+                reads.reach(node.operation, "an operation", is_private=True)
+                for x in node.arguments._flat_arguments:
+                    if isinstance(x, np.ndarray):
+                        reads.reach(x, f"an argument of {node.operation.name}")
 
 
 def _global_attribute(module: Any, name: str, default: Any) -> Any:
