@@ -110,11 +110,12 @@ def test_a_layer_that_suits_no_size_raises_its_real_fault():
         declared(lambda x: x[:, 500] @ ops.ones((5, 2)))
     with pytest.raises(rabbet.ShapeError, match="matmul"):
         declared(lambda x: sum(x[:, i] for i in range(0, x.shape[1], 8)) @ ops.ones((5, 2)))
+    with pytest.raises(rabbet.ShapeError, match="number of outputs"):
+        declared(lambda x: ops.unstack(x, axis=1))
     with pytest.raises(AttributeError, match="no_such_thing"):
         declared(lambda x: [x[:, i] for i in range(x.shape[1])].no_such_thing)
 
 
-@pytest.mark.filterwarnings("ignore:.*unbuilt state")
 def test_weights_are_not_made_to_fit_a_stand_in():
     class Flat(layers.Layer):
         def __init__(self):
@@ -126,6 +127,20 @@ def test_weights_are_not_made_to_fit_a_stand_in():
 
     with pytest.raises(ValueError, match="incompatible"):
         Flat()(keras.Input((None, 4)))
+
+
+def test_a_layer_that_builds_its_own_layers_is_searched_too():
+    class Block(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.short, self.long = layers.Dense(2), layers.Dense(2)
+
+        def call(self, x):
+            return (self.long if x.shape[1] > 500 else self.short)(x)[:, :50]
+
+    block = Block()
+    assert block(keras.Input((None, 4))).shape == (None, None, 2)
+    assert len(block.weights) == 4
 
 
 @pytest.mark.parametrize("kind", [Custom, layers.Lambda])
@@ -185,6 +200,10 @@ def test_a_layer_may_need_values(function, expected, batch):
     y = Custom(function)(given)
     assert y.shape == tuple(batch if n == "batch" else n for n in expected)
     assert_close(keras.Model(given, y)(x), function(ops.array(x)))
+
+
+def test_values_are_made_up_for_a_small_volume():
+    assert declared(lambda x: x[x[..., 0] > 0], (None, None, None, 2)) == (None, 2)
 
 
 def test_made_up_values_change_no_variable():

@@ -29,6 +29,7 @@ _STAND_INS = (96, 1, 12, 480, 64, 6720, 2 * 720720)
 _GROWTH, _WARY_GROWTH = 15015, 70
 _MAX_SIZE = 1 << 31
 _MAX_NODES = 20_000
+_BUGS = NameError | AttributeError  # No other size would mend these.
 _MAX_REPAIRS, _MAX_BISECTIONS, _MAX_QUESTIONS = 16, 4, 40
 
 
@@ -44,7 +45,7 @@ class _Outcome(NamedTuple):
     @property
     def is_repairable(self) -> bool:
         """Whether the trial was refused, and perhaps for its sizes or values."""
-        return not isinstance(self.error, TooCostlyError | NameError | AttributeError | None)
+        return not isinstance(self.error, TooCostlyError | _BUGS | None)
 
     @property
     def progress(self) -> int:
@@ -66,7 +67,7 @@ class _Search:
         self._accepted: list[_Outcome] = []
 
     def run(self) -> list[Any]:
-        first = self._start()
+        first = self.start()
         self._stretch(first, (1,) * len(self._places), _MAX_REPAIRS)
         for group, repairs in self._groups().items():
             room = self._room(first)
@@ -129,13 +130,13 @@ class _Search:
                     heapq.heappush(queue, (-outcome.progress, i, repair))
         return None
 
-    def _start(self) -> _Outcome:
+    def start(self) -> _Outcome:
         """The first choice that the function accepts."""
         count = len(self._places)
         if found := self._reach(Choice((_STAND_INS[0],) * count), _MAX_REPAIRS):
             return found
         refused = next(iter(self._tried.values()))
-        if not refused.is_repairable:
+        if isinstance(refused.error, _BUGS):
             self._refuse()
         named = map(int, re.findall(r"\b[1-9]\d*\b", str(refused.error)))
         for i, size in enumerate([*_STAND_INS[1:], *itertools.islice(dict.fromkeys(named), 8)]):
@@ -222,10 +223,15 @@ class _Search:
 
 
 def results_of(
-    function: Callable[[list[Tensor]], Any], inputs: Sequence[Input], may_guess: bool = False
+    function: Callable[[list[Tensor]], Any],
+    inputs: Sequence[Input],
+    *,
+    may_guess: bool,
+    just_one: bool,
 ) -> list[Any]:
     """What `function` returns for stand-ins of its inputs, at sizes that show all that can vary.
 
     With `may_guess`, a function that needs the values of a tensor is given made-up ones.
     """
-    return _Search(function, inputs, may_guess).run()
+    search = _Search(function, inputs, may_guess)
+    return [search.start().result] if just_one else search.run()

@@ -9,6 +9,7 @@ from rabbet.ops import elementwise as ops
 from rabbet.ops.creation import arange, cast, tensor
 from rabbet.ops.indexing import gather, merge_indexed_axes
 from rabbet.ops.shapes import moveaxis, reshape
+from rabbet.special import sinc
 from rabbet.tensors import Tensor
 
 
@@ -50,13 +51,6 @@ def sample(x: Tensor, points: Sequence[Tensor], is_linear: bool, edge: str, fill
 
     choices = [[(p, None)] if "int" in p.dtype else _neighbours(p, is_linear) for p in points]
     return functools.reduce(ops.add, map(read, itertools.product(*choices)))
-
-
-def sinc(x: Tensor) -> Tensor:
-    angle = math.pi * x
-    is_tiny = abs(angle) < 1e-4
-    safe = ops.where(is_tiny, 1, angle)
-    return ops.where(is_tiny, 1 - angle * angle / 6, ops.sin(safe) / safe)
 
 
 def _keys_cubic(d: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Keras's shape inference, done by tracing, so the engine's own shape rules give the answer."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from keras.src.backend.common.symbolic_scope import SymbolicScope
 
 from keras_rabbet.src.conversion import convert_to_tensor
 from rabbet import Tensor
+from rabbet.errors import shape_error
 from rabbet.inference.search import results_of
 
 
@@ -39,7 +41,14 @@ def compute_output_spec(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
     # Keras also comes here to build a model on a batch, where real values are at hand.
     is_wiring = bool(symbolic) and getattr(fn, "__name__", None) == "call"
-    results = results_of(call, [(x.shape, x.dtype) for x in symbolic.values()], is_wiring)
+    # This caller only wants a layer's own layers built. If it were renamed, that would be slower.
+    is_building = sys._getframe(1).f_code.co_name == "_build_from_call_spec"
+    inputs = [(x.shape, x.dtype) for x in symbolic.values()]
+    results = results_of(call, inputs, may_guess=is_wiring, just_one=is_building)
     first, *others = map(tree.flatten, results)
+    # One exception, such as a single step's, leaves the usual outputs worth declaring.
+    if len(counts := {len(leaves) for leaves in (first, *others)}) > 2:
+        problem = f"there are {sorted(counts)} at different sizes of the inputs. Stack them."
+        raise shape_error("The number of outputs must be fixed", problem)
     alike = [leaves for leaves in others if len(leaves) == len(first)]
     return tree.pack_sequence_as(results[0], list(map(_as_keras_tensor, first, *alike)))
