@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import rabbet
-import random_programs
 from helpers import assert_close, normal
 from rabbet import nn
 from rabbet.compiler.pipeline import compile_graph
@@ -13,11 +12,6 @@ from rabbet_kernels.plan import walk
 
 def plan_of(function, *args, updates=0):
     return compile_graph(rabbet.jit(function).graph(*args), updates, updates, CpuDevice())
-
-
-@pytest.mark.parametrize("seed", range(0, 40, 4))
-def test_random_programs_give_the_same_results_compiled(seed):
-    random_programs.check(range(seed, seed + 4), length=12)
 
 
 def test_an_optimizer_update_is_one_pass_in_place():

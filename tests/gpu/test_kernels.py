@@ -5,7 +5,8 @@ import pytest
 
 import oracles
 import rabbet
-import random_programs
+from fuzzing import fusion
+from fuzzing.common import Dice
 from helpers import assert_close, normal
 from rabbet import devices, nn, random, selfcheck
 from rabbet.compiler.pipeline import compile_graph
@@ -40,7 +41,7 @@ def test_only_linear_algebra_and_complex_arithmetic_run_on_the_host():
 @pytest.mark.parametrize("seed", range(100, 108))
 def test_a_random_program_gives_the_same_results(seed):
     with rabbet.device("cpu"):  # For the eager side.
-        random_programs.check([seed], "cuda", length=10)
+        fusion.check(Dice(seed), length=10, executor="cuda")
 
 
 @pytest.mark.parametrize("shape", [(9001,), (3, 4099), (4099, 3), (301, 37), (7, 41, 13)])

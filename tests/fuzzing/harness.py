@@ -1,0 +1,140 @@
+"""What a program runs under: lower thresholds, poisoned memory and a count of the launches."""
+
+import collections
+import contextlib
+import functools
+import os
+import platform
+import re
+from unittest import mock
+
+import numpy as np
+
+from rabbet import devices
+from rabbet.compiler import pipeline
+from rabbet_kernels import dtypes
+from rabbet_kernels.cpu import (
+    contraction,
+    depthwise,
+    indexing,
+    launch,
+    loops,
+    machine,
+    thin,
+    winograd,
+)
+from rabbet_kernels.cpu.cache import KernelCache
+from rabbet_kernels.cpu.device import CpuDevice
+from rabbet_kernels.cpu.program import CpuProgram
+from rabbet_kernels.memory import Buffer, Cursor
+from rabbet_kernels.plan import Repeat, walk
+
+# With these, small arrays take the ways that are meant for large ones.
+_LOW_THRESHOLDS = {
+    dtypes: {"LONG_SUM": 16},
+    depthwise: {"LONG_SUM": 8},
+    launch: {"TASK_ELEMENTS": 128},
+    indexing: {"TASK_ELEMENTS": 128, "_BUSY": 4},
+    loops: {"TASK_ELEMENTS": 128, "_LONG_SUM": 256, "_MIN_PARTIAL_ITEMS": 8, "_SMALL_SHARE": 2},
+    contraction: {"_TASK_PRODUCTS": 512, "LONG_SUM": 1},
+    thin: {"_THIN_ELEMENTS": 512, "LONG_SUM": 64, "_LONG_DOT": 128},
+    winograd: {"_MIN_TILES": 4, "LONG_SUM": 1},
+}
+
+
+@contextlib.contextmanager
+def low_thresholds():
+    with contextlib.ExitStack() as stack:
+        for module, values in _LOW_THRESHOLDS.items():
+            stack.enter_context(mock.patch.multiple(module, **values))
+        yield
+
+
+@functools.cache
+def _narrowest_device():
+    flags = " -march=x86-64" if platform.machine() == "x86_64" else ""
+    with mock.patch.dict(os.environ, CC=os.environ.get("CC", "cc") + flags):
+        return CpuDevice()
+
+
+def narrowest_vectors():
+    """How a matrix is packed depends on the vectors' width, and so do the faults in that."""
+    return mock.patch.object(devices, "cpu", _narrowest_device)
+
+
+def poisoned_memory():
+    """A temporary or a result that the run has not written reads as NaN, or -1."""
+    prepare = CpuProgram._prepare
+
+    def poisoned(program, inputs):
+        results, _, arena = held = prepare(program, inputs)
+        for array in (*results, arena):
+            array.reshape(-1).view("uint8")[:] = 255
+        return held
+
+    return mock.patch.object(CpuProgram, "_prepare", poisoned)
+
+
+def buffers_apart():
+    """An allocation for each buffer, since a sanitizer sees no overrun within an arena."""
+
+    def lay_out(steps, arguments):
+        for step in walk(steps):
+            for buffer, _ in (view.buffer.resolve() for view in (*step.reads, *step.writes)):
+                is_placed = buffer in arguments or isinstance(buffer, Cursor)
+                if buffer.constant is None and not is_placed:
+                    buffer.constant = np.full(buffer.nbytes, 255, "uint8")
+        return Buffer(0)
+
+    return mock.patch.object(pipeline, "lay_out", lay_out)
+
+
+def hand_written_kernels():
+    text = "\n".join(path.read_text("utf-8") for path in machine.SOURCES.glob("*.c"))
+    return set(re.findall(r"^\w*KERNEL\((\w+)\)", text, re.MULTILINE))
+
+
+def _sure_launches(steps):
+    """Not those in a branch or an open-ended loop, which may never run."""
+    for step in steps:
+        if isinstance(step, launch.Launch) and not step.kernel.source.is_combinable:
+            yield step.kernel.name
+        elif isinstance(step, Repeat) and isinstance(step.turns, int) and step.turns:
+            yield from _sure_launches(step.body)
+
+
+@contextlib.contextmanager
+def counting_launches():
+    """For each hand-written kernel, how many of the plans that are loaded launch it."""
+    counts, load = collections.Counter(), CpuDevice.load
+
+    def counted(device, plan, **options):
+        program = load(device, plan, **options)
+        counts.update(set(_sure_launches(plan.steps)))
+        return program
+
+    with mock.patch.object(CpuDevice, "load", counted):
+        yield counts
+
+
+class Postponed(BaseException):
+    """A program has to start again, once its kernels are there."""
+
+
+@contextlib.contextmanager
+def compiling_together():
+    """A program that needs the C compiler raises `Postponed`, and one run of it at the end serves
+    them all. Starting the compiler takes longer than a whole program."""
+    wanted, load = collections.defaultdict(list), KernelCache.load
+
+    def load_if_stored(cache, sources):
+        sources = list(sources)
+        if not all(source in cache._by_source or cache._load_stored(source) for source in sources):
+            wanted[cache] += sources
+            raise Postponed
+        return load(cache, sources)
+
+    with mock.patch.object(KernelCache, "load", load_if_stored):
+        yield
+    for cache, sources in wanted.items():
+        cache.load(sources)

@@ -1,0 +1,133 @@
+"""One op that has a hand-written kernel, with its gradients, against the NumPy reference.
+
+Half of the programs put extreme values among the data. The order of a sum still cannot matter:
+factors are -1, 0 or 1, all other values are small integers, and at most one is huge yet finite.
+"""
+
+import functools
+import math
+
+import numpy as np
+
+import rabbet as rb
+from fuzzing.common import assert_equal, pulled_back, signs, tensors
+from fuzzing.operands import disguised
+from rabbet import nn, random
+
+_SIZES = (1, 2, 3, 5, 8, 17, 33, 70)
+
+
+def _geometry(dice, channels):
+    rank = dice.pick(1, 2, 2, 3)
+    size = [dice.randint(1, 3) for _ in range(rank)]
+    steps = [dice.randint(1, 3) for _ in range(rank)]
+    image = (dice.randint(1, 3), *(n + dice.randrange(12 // rank) for n in size), channels)
+    return image, size, {"strides": steps, "padding": dice.pick("same", "valid")}
+
+
+def _convolution(dice):
+    channels, filters = dice.pick(1, 3, 8, 19), dice.choice(_SIZES[:7])
+    image, size, options = _geometry(dice, channels)
+    dilated = {"dilation": [dice.randint(1, 2) for _ in size], "padding": "same"}
+    function, last, options = dice.pick(
+        (nn.conv, (channels, filters), options),
+        (nn.conv, (channels, filters), dilated),
+        (nn.conv_transpose, (filters, channels), options),
+        (nn.depthwise_conv, (channels, dice.pick(1, 1, 2, 7)), options),
+        (nn.depthwise_conv, (channels, 1), dilated),
+    )
+    return functools.partial(function, **options), image, (*size, *last)
+
+
+def _three_by_three(dice):
+    """What Winograd's way takes."""
+    channels, filters = (dice.pick(16, 17, 24, 32, 70) for _ in range(2))
+    image = (dice.randint(1, 3), dice.randint(6, 11), dice.randint(6, 11), channels)
+    padding = dice.pick("same", "same", "valid", [(2, 0), (0, 1)])
+    return functools.partial(nn.conv, padding=padding), image, (3, 3, channels, filters)
+
+
+def _pooling(dice):
+    image, size, options = _geometry(dice, dice.pick(1, 3, 16, 19))
+    return functools.partial(dice.pick(nn.max_pool, nn.average_pool), size=size, **options), image
+
+
+def _pooled_convolution(dice):
+    """Without a gradient, the compiler moves the pooling forward."""
+    convolve, image, kernel = _three_by_three(dice)
+    bias = dice.integers(kernel[-1])
+    return lambda x, w: nn.max_pool(nn.relu(convolve(x, w) + bias), 2), image, kernel
+
+
+def _product(dice):
+    few, many = dice.randint(1, 13), lambda: dice.pick(64, 65, 80, 129, 200)
+    rows, depth, columns = dice.pick(
+        (few, many(), many()),
+        (many(), many(), dice.randint(1, 5)),
+        (few, dice.pick(400, 800, 1600), dice.choice(_SIZES)),
+        [dice.choice(_SIZES) for _ in range(3)],
+    )
+    batch = dice.pick((), (), (2,))
+    return rb.matmul, (*batch, rows, depth), (*dice.pick((), batch), depth, columns)
+
+
+def _along_an_axis(dice):
+    shape = [dice.choice(_SIZES) for _ in range(dice.randint(1, 3))]
+    axis, is_added = dice.randrange(len(shape)), dice.chance(0.5)
+    ids, rows = dice.ids((2, dice.pick(3, 20)), shape[axis]), dice.ids(4, shape[0])
+    return dice.pick(
+        lambda x: rb.cumsum(x, axis),
+        lambda x: rb.sort(x, axis),
+        lambda x: rb.take(x, ids + (x.sum() < -np.inf).astype("int32"), axis),
+        lambda x: rb.update(rb.zeros_like(x), [rows], x[0], add=False),
+        lambda x: rb.update(x, [rows], rb.ones_like(x[0]), add=is_added),
+        lambda x: x.sum(axis),
+        lambda x: x.max(axis),
+    ), shape
+
+
+def _with_extremes(dice, x):
+    x, limits = x.copy(), np.finfo(x.dtype)
+    for _ in range(dice.randrange(3)):
+        x.flat[dice.randrange(x.size)] = dice.pick(np.inf, -np.inf, np.nan)
+    x.flat[dice.randrange(x.size)] = dice.pick(limits.min, limits.max, -1e30, 1e12, -9999, -np.inf)
+    return x
+
+
+def _check_random_bits(dice):
+    key, count = dice.ids(2, 1 << 31).astype("uint32"), dice.randint(1, 300)
+    expected = random.bits(rb.tensor(key), (count,))
+    assert_equal(rb.jit(random.bits)(key, (count,)), expected, "compiled")
+
+
+def _check_op(dice):
+    kinds = [_convolution, _product, _along_an_axis] * 2 + [_pooling, _three_by_three]
+    op, *shapes = dice.pick(*kinds, *kinds, _pooled_convolution)(dice)
+    dtype = dice.pick("float32", "float32", "float32", "float64")
+    arrays, views = map(list, zip(*(disguised(dice, shape, dtype, most=1) for shape in shapes)))
+    # The gradient of a broadcast would add up several multiples of the huge value.
+    may_be_extreme = arrays[-1].size >= math.prod(shapes[-1]) or len(shapes) == 1
+    if len(shapes) > 1 and dice.chance(0.6):  # With any zero, Winograd's way steps aside.
+        arrays[1][arrays[1] == 0] = 1
+    if dice.chance(0.6) and may_be_extreme:
+        # No view may repeat the huge value.
+        arrays[0], views[0] = _with_extremes(dice, dice.integers(shapes[0], dtype)), lambda x: x
+        if len(shapes) > 1 and dice.chance(0.3):  # A masked kernel, as in a PixelCNN.
+            arrays[1].reshape(-1)[arrays[1].size // 2 :] = 0
+
+    def forward(*operands):
+        return op(*(view(x) for view, x in zip(views, operands)))
+
+    # This kernel's gradient multiplies data by padding, which NumPy skips and C takes for zeros.
+    is_ambiguous = getattr(op, "func", op) is nn.conv_transpose and not np.isfinite(arrays[0]).all()
+    has_gradient = dice.chance(0.7) and not is_ambiguous
+    program = pulled_back(forward, signs(dice)) if has_gradient else forward
+    compiled = rb.jit(program)(*tensors(*arrays))
+    assert_equal(compiled, program(*tensors(*arrays)), "compiled", each=1e-5)
+
+
+def check(dice):
+    if dice.chance(0.03):
+        _check_random_bits(dice)
+    else:
+        _check_op(dice)
