@@ -39,6 +39,17 @@ def test_their_tensors_are_taken_as_arrays():
         assert_close(trained(convert(X), convert(Y))[-1], trained(X, Y)[-1], 0)
 
 
+@pytest.mark.parametrize("relu", [tf.nn.relu, lambda x: np.maximum(np.asarray(x), 0)])
+def test_a_layer_may_return_their_tensors(relu):
+    class Foreign(keras.layers.Layer):
+        def call(self, x):
+            return relu(x)
+
+    model = keras.Sequential([keras.Input((3,)), Foreign()])
+    assert model.output_shape == (None, 3)
+    assert_close(model(X), np.maximum(X, 0))
+
+
 def test_text_layers_work_in_a_tf_data_pipeline():
     texts = ["fine film", "dull film"] * 4
     to_ids = keras.layers.TextVectorization(output_sequence_length=3)

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from keras.src import tree
 from keras.src.backend.common.keras_tensor import KerasTensor
 from keras.src.backend.common.stateless_scope import StatelessScope
@@ -17,7 +16,8 @@ from rabbet.inference.search import results_of
 
 
 def _is_data(x: Any) -> bool:
-    return hasattr(x, "__rabbet_tensor__") or isinstance(x, int | float | np.ndarray | np.number)
+    is_array = hasattr(x, "__array__") and not isinstance(x, KerasTensor)
+    return is_array or isinstance(x, int | float)
 
 
 def _as_keras_tensor(first: Any, *others: Any) -> Any:
