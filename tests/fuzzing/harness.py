@@ -12,6 +12,7 @@ import numpy as np
 
 from rabbet import devices
 from rabbet.compiler import pipeline
+from rabbet.control import while_gradient
 from rabbet_kernels import dtypes
 from rabbet_kernels.cpu import (
     contraction,
@@ -31,6 +32,7 @@ from rabbet_kernels.plan import Repeat, walk
 
 # With these, small arrays take the ways that are meant for large ones.
 _LOW_THRESHOLDS = {
+    while_gradient: {"_count_slots": lambda *_: 3},
     dtypes: {"LONG_SUM": 16},
     depthwise: {"LONG_SUM": 8},
     launch: {"TASK_ELEMENTS": 128},

@@ -63,7 +63,7 @@ def _scanned(dice, inner):
 
 def _repeated(dice, inner):
     """The number of turns depends on the values, so it differs between the items of a map."""
-    bound, fewest = dice.pick(None, None, 1, 2, 4, "tensor"), dice.pick(0, 1, 1)
+    bound, fewest = dice.pick(None, None, 1, 2, 4, "tensor"), dice.pick(0, 0, 1, 1, 1, 4)
 
     def piece(s, x):
         turns = fewest + (x.sum() > 0.1).astype("int32")
