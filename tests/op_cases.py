@@ -13,6 +13,7 @@ import oracles
 import rabbet as rb
 from helpers import normal
 from rabbet import nn, random, special
+from rabbet.context import context
 from rabbet.ops import collectives, creation, elementwise, fourier, linalg
 from rabbet.recompute import remat
 
@@ -90,6 +91,17 @@ def counted_loop(x, w):
     return rb.while_loop(lambda carry: carry[0] < 3, body, (0, x), maximum_iterations=5)[1]
 
 
+def through_a_variable(x):
+    with context.outside_traces():
+        variable = rb.Variable(np.zeros(x.shape), x.dtype)
+
+    def loss(_):
+        variable.assign(x)
+        return (variable * variable).sum()
+
+    return rb.grad(loss)(variable)
+
+
 def sine_by_hand(x):
     return rb.custom_gradient(lambda x: (rb.sin(x), lambda g: g * rb.cos(x)))(x)
 
@@ -162,6 +174,7 @@ CASES = {
         lambda x: creation.bitcast(x, dtype="int32"), lambda x: x.view("int32"), [A], 0
     ),
     "stop_gradient": Case(rb.stop_gradient, lambda x: x, [A], order=0),
+    "assign": Case(through_a_variable, lambda x: 2 * x, [A], order=0),
     "custom_gradient": Case(sine_by_hand, np.sin, [A]),
     # Shapes
     "reshape": same(lambda m, x: m.reshape(x.T, (-1, 6)), CUBE),

@@ -73,6 +73,7 @@ class WatchfulTape(Tape):
             return any(
                 back.time == left.time or (back.time > left.time and back.code == left.code)
                 for back in returns
+                if back.tensor.size == 1 or not left.is_number
             )
 
         cut = [self._feeds[x] for x in self._sources if x in self._feeds and x not in grads]

@@ -9,6 +9,7 @@ import optree
 
 import rabbet as rb
 from rabbet import nn, random
+from rabbet.context import context
 from rabbet.ops import collectives, creation, elementwise, fourier, linalg
 from rabbet.recompute import remat
 from rabbet.tensors import Tensor
@@ -122,6 +123,14 @@ def _rarities(x: Tensor) -> list[Tensor]:
     ]
 
 
+def _state(x: Tensor) -> list[Tensor]:
+    with context.outside_traces():
+        total = rb.Variable(np.ones(x.shape))
+    total.assign_add(x)
+    total.assign(total * x)
+    return [total + x]
+
+
 def _on_the_host(x: Tensor) -> list[Tensor]:
     square = remat(lambda: x.T @ x)()
     on_squares = (linalg.eigh, linalg.eig, linalg.slogdet, linalg.lu)
@@ -163,6 +172,7 @@ PROBES = {
     "long sums": Probe(_long_sums, [(1100, 131)], derivatives=0),
     "attention, norms, losses and RNNs": Probe(_layers, [(3, 7, 6), (6, 20), (5, 20)]),
     "control flow": Probe(_control_flow, [(41,)]),
+    "variables": Probe(_state, [(7, 5)]),
     "collectives": Probe(_across_ranks, [(7, 5)]),
     "linear algebra and FFT": Probe(_on_the_host, [(19, 5)]),
     "random bits and complex numbers": Probe(_rarities, [(7, 5)], derivatives=0),

@@ -81,6 +81,7 @@ def copied_in_numpy(x):
 
 HARMLESS = {
     "logging": lambda x: (np.histogram(x), float(x.mean()), str(x)) and x,
+    "a logged number, then a table": lambda x: (float(x.mean()), x * np.ones(2))[1],
     "branching": lambda x: x if abs(x).sum() > 0 else -x,
     "indices": lambda x: x[np.argsort(np.argsort(np.zeros_like(x[:, 0]), kind="stable"))],
     "stopped": lambda x: x + 0 * np.tanh(ops.stop_gradient(x)),

@@ -107,7 +107,8 @@ def test_products_with_few_columns_in_batches(dtype):
     a, b = ((9 * normal(*s)).astype("int8").astype(dtype) for s in ((3, 2603, 77), (3, 77, 2)))
 
     def products(a, b):
-        return a @ b, a @ b[:1], a[:1] @ b, a[:, ::-1] @ b[:, ::-1]
+        shared = rabbet.broadcast_to(a[:1], a.shape)  # Else its three products become one.
+        return a @ b, a @ b[:1], shared @ b, a[:, ::-1] @ b[:, ::-1]
 
     assert kernels_of(products, a, b).count("few_columns") == 4
     assert_close(on_c(products, a, b), products(a, b), 0)

@@ -74,7 +74,7 @@ def rescale_axis(
     centres = ((arange(size) - shift + 0.5) / scale - 0.5)[:, None]
     width = ops.maximum(1 / scale, 1) if antialias else tensor(1, scale.dtype)
     # A band of the weights will do if its width is known. All of them make a matrix product.
-    taps = length if width.is_traced else min(math.ceil(2 * radius * float(width)), length)
+    taps = length if width.is_traced else min(math.ceil(2 * radius * width.array.item()), length)
     first = ops.clip(cast(ops.floor(centres - radius * width), "int32") + 1, 0, length - taps)
     positions = first + arange(taps)
     distances = abs(centres - positions) / width
