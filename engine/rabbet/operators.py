@@ -57,8 +57,9 @@ class Operators(Methods):
     def leaving(self, is_number: bool = False) -> Tensor:
         """The tensor, for outside code to take its values. No gradient follows them there."""
         x = self.__rabbet_tensor__()
-        for tape in () if context.handles_gradient else context.tapes:
-            tape.note_exit(x, is_number)
+        for tape in context.tapes:
+            if not context.handles_gradient:
+                tape.note_exit(x, is_number)
         return x
 
     def numpy(self) -> Array:

@@ -41,7 +41,7 @@ def with_arrays(model: Any, data: Any) -> Any:
 
 def _for_jit(x: Any) -> Any:
     """`jit` takes an array where it lies, but may narrow it, and knows no sparse one."""
-    if type(x) is np.ndarray and x.dtype != object and not is_kept_wide(x):
+    if type(x) is np.ndarray and (x.itemsize < 8 or not (x.dtype.hasobject or is_kept_wide(x))):
         return x
     return convert_to_tensor(x) if hasattr(x, "__array__") or is_scipy_sparse(x) else x
 

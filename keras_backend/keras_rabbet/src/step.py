@@ -17,6 +17,8 @@ from rabbet.state import transaction
 class Step:
     """Keras's `train_function`, `test_function` or `predict_function`."""
 
+    _unguarded = frozenset({"_model", "_method", "_apply"})  # They never change.
+
     def __init__(self, model: Any, method: str, merge: Callable[[list[Any]], Any]) -> None:
         self._model, self._method, self._merge = model, method, merge
         self._has_warned = False
