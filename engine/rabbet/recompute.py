@@ -45,6 +45,15 @@ class _Recorder(Tape):
     def follows(self, x: Tensor) -> bool:
         return self._has_made(x) or any(tape.follows(x) for tape in self._outer)
 
+    def note_exit(self, x: Tensor, is_number: bool) -> None:
+        for tape in self._outer:  # They have seen nothing that was made here, only the inputs.
+            for source in self.inputs if self._has_made(x) else [x]:
+                tape.note_exit(source, is_number)
+
+    def note_return(self, x: Tensor) -> None:
+        for tape in self._outer:
+            tape.note_return(x)
+
     def value_of(self, x: Tensor) -> Value:
         if self._has_made(x):
             return self.values[id(x)]

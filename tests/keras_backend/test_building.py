@@ -79,9 +79,8 @@ class Learner(keras.Model):
         def loss(_):
             return ops.mean((self.net(data[0]) - data[1]) ** 2)
 
-        self.net.built or self.net.build(data[0].shape)
         value, grads = rabbet.value_and_grad(loss)(self.trainable_weights)
-        self.optimizer.apply(grads, self.trainable_weights)
+        self.optimizer.apply_gradients(zip(grads, self.trainable_weights))
         return {"error": value}
 
 

@@ -69,9 +69,10 @@ def test_a_layer_that_would_freeze_those_below_is_named(function, run_eagerly):
     assert_close(model.get_weights(), before, 0)
 
 
-def test_a_gradient_that_is_lost_in_part_warns():
+@pytest.mark.parametrize("wrap", [keras.remat, lambda function: function])
+def test_a_gradient_that_is_lost_in_part_warns(wrap):
     with pytest.warns(UserWarning, match=r"/mine'.*leaves out"):
-        model_with(lambda x: x + np.tanh(x)).train_on_batch(X, Y)
+        model_with(wrap(lambda x: x + np.tanh(x * 2))).train_on_batch(X, Y)
 
 
 @ops.custom_gradient

@@ -49,13 +49,17 @@ class Step:
         assignments are dropped, and it runs again with them all."""
         model, edits = self._model, Edits.count
         known = set(map(id, model.variables)) if self._method == "train_step" else None
+
+        def has_new_weights() -> bool:
+            if known is None or Edits.count == edits:
+                return False
+            note_if_built(model)
+            return not known.issuperset(map(id, model.trainable_variables))
+
         try:
             with transaction() as frame:
                 result = plain(self._apply(*data))
-                if known is None or Edits.count == edits:
-                    return result
-                note_if_built(model)
-                if known.issuperset(map(id, model.trainable_variables)):
+                if not has_new_weights():
                     return result
                 frame.written.clear()
         except ValueError as error:
@@ -63,7 +67,8 @@ class Step:
             cause = error.__cause__
             if isinstance(cause, rabbet.BoundsError | rabbet.ShapeError):
                 raise type(cause)(str(error)) from None
-            if not (str(error).startswith("Unknown variable") and add_slots(model)):
+            lacked_slots = str(error).startswith("Unknown variable") and add_slots(model)
+            if not (lacked_slots or has_new_weights()):  # Keras refuses an empty list of weights.
                 raise
         return self._call_model(*data)
 
