@@ -20,6 +20,7 @@ class Variable(Announcing, KerasVariable):
     __array_priority__ = Tensor.__array_priority__
     _cell: Cell | None = None  # None until Keras initializes the variable.
     _initializer: Any
+    _was_deferred = False
 
     @property
     def _value(self) -> Tensor | None:
@@ -47,9 +48,10 @@ class Variable(Announcing, KerasVariable):
         """Keras does this to a scope's new variables in turn. After a Ctrl-C among them, it would
         fail for ever on the first ones, and never reach the rest."""
         if self._cell is None and get_stateless_scope() is None:
+            self._was_deferred = True
             self._initialize_with_initializer(self._initializer)
             self._initializer = None
-        elif self._cell is None:
+        elif self._cell is None or not self._was_deferred:
             super()._deferred_initialize()  # It refuses.
 
     def _initialize_with_initializer(self, initializer: Any) -> None:
