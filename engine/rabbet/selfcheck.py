@@ -126,7 +126,7 @@ def _rarities(x: Tensor) -> list[Tensor]:
 def _state(x: Tensor) -> list[Tensor]:
     with context.outside_traces():
         total = rb.Variable(np.ones(x.shape))
-    total.assign_add(x)
+    total.assign(x)
     total.assign(total * x)
     return [total + x]
 
