@@ -7,7 +7,7 @@ import hypothesis
 import pytest
 
 import keras_rabbet
-from rabbet.primitive import Primitive
+from rabbet.core.primitive import Primitive
 from rabbet_kernels.cuda.driver import find_gpus
 
 keras_rabbet.activate()

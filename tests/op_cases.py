@@ -12,10 +12,11 @@ import scipy.linalg
 import oracles
 import rabbet as rb
 from helpers import normal
-from rabbet import nn, random, special
-from rabbet.context import context
-from rabbet.ops import collectives, creation, elementwise, fourier, linalg
-from rabbet.recompute import remat
+from rabbet import nn
+from rabbet.core.context import context
+from rabbet.numerics import linalg, random, special
+from rabbet.ops import collectives, creation, elementwise, fourier
+from rabbet.transforms.remat import remat
 
 
 class Case(NamedTuple):

@@ -1,16 +1,9 @@
 """A small tensor engine. `__all__` is its public surface, and any other submodule is internal."""
 
 from rabbet import distributed, nn
-from rabbet.autodiff import grad, stop_gradient, value_and_grad
-from rabbet.compiled import jit
-from rabbet.control import associative as _associative  # noqa: F401
-from rabbet.control.branches import cond, switch
-from rabbet.control.scan import scan
-from rabbet.control.while_loop import while_loop
-from rabbet.custom import custom_gradient
-from rabbet.devices import device
-from rabbet.errors import BoundsError, ShapeError, TracingError
-from rabbet.exchange import from_dlpack
+from rabbet.core.errors import BoundsError, ShapeError, TracingError
+from rabbet.core.tensors import Tensor
+from rabbet.ops import associative as _associative  # noqa: F401
 from rabbet.ops.creation import arange, cast, full, ones, ones_like, tensor, zeros, zeros_like
 from rabbet.ops.elementwise import (
     abs,
@@ -83,8 +76,15 @@ from rabbet.ops.shapes import (
     unstack,
 )
 from rabbet.ops.subscript import subscript as _subscript  # noqa: F401
-from rabbet.tensors import Tensor
-from rabbet.variable import Variable
+from rabbet.ops.variable import Variable
+from rabbet.runtime.devices import device
+from rabbet.runtime.exchange import from_dlpack
+from rabbet.runtime.jit import jit
+from rabbet.transforms.autodiff import grad, stop_gradient, value_and_grad
+from rabbet.transforms.control.branches import cond, switch
+from rabbet.transforms.control.scan import scan
+from rabbet.transforms.control.while_loop import while_loop
+from rabbet.transforms.custom import custom_gradient
 
 __all__ = [
     "BoundsError",

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 import rabbet
-from rabbet import devices, selfcheck
+from rabbet import selfcheck
+from rabbet.runtime import devices
 from rabbet_kernels.errors import DeviceError
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import optree
 
-from rabbet import devices
+from rabbet.core.tensors import Tensor
 from rabbet.ops import collectives
 from rabbet.ops.collectives import rank, size
 from rabbet.ops.creation import cast, tensor
-from rabbet.tensors import Tensor
+from rabbet.runtime import devices
 from rabbet_kernels import ranks
 from rabbet_kernels.cpu.machine import allowed_cores
 from rabbet_kernels.cuda import nccl

@@ -8,12 +8,13 @@ import numpy as np
 import optree
 
 import rabbet as rb
-from rabbet import nn, random
-from rabbet.context import context
-from rabbet.ops import collectives, creation, elementwise, fourier, linalg
-from rabbet.recompute import remat
-from rabbet.tensors import Tensor
-from rabbet_kernels.dtypes import FLOATS, Shape
+from rabbet import nn
+from rabbet.core.context import context
+from rabbet.core.tensors import Tensor
+from rabbet.numerics import linalg, random
+from rabbet.ops import collectives, creation, elementwise, fourier
+from rabbet.transforms.remat import remat
+from rabbet_kernels.ir.dtypes import FLOATS, Shape
 
 _TOLERANCES = {"float64": 1e-10, "float16": 1e-2, "bfloat16": 5e-2}
 _DEFAULT_TOLERANCE = 1e-4

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from rabbet_kernels.dtypes import Array
+from rabbet_kernels.ir.dtypes import Array
 
 
 def _as_arrays(what: str, items: Any) -> list[Array]:

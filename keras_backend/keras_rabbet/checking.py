@@ -9,14 +9,15 @@ from keras import tree
 
 import rabbet
 from keras_rabbet.reports import Report, Table
-from keras_rabbet.src.batches import as_batch
-from keras_rabbet.src.conversion import convert_to_tensor
+from keras_rabbet.src.base.conversion import convert_to_tensor
 from keras_rabbet.src.layer import observing
 from keras_rabbet.src.ops.transforms import gradients_of
-from rabbet import Tensor, devices
-from rabbet.context import context
-from rabbet.state import Frame
-from rabbet_kernels.dtypes import HALVES
+from keras_rabbet.src.training.batches import as_batch
+from rabbet import Tensor
+from rabbet.core.context import context
+from rabbet.core.state import Frame
+from rabbet.runtime import devices
+from rabbet_kernels.ir.dtypes import HALVES
 
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2
 Key = tuple[int, int]  # A layer's id, and which of its calls this is.

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from keras_rabbet.reports import Report, Table
-from keras_rabbet.src.batches import as_batch
-from keras_rabbet.src.step import Step
-from rabbet import devices
-from rabbet.stopwatch import Timing, measure
-from rabbet_kernels.plan import Work
+from keras_rabbet.src.training.batches import as_batch
+from keras_rabbet.src.training.step import Step
+from rabbet.runtime import devices
+from rabbet.runtime.stopwatch import Timing, measure
+from rabbet_kernels.ir.plan import Work
 
 _NO_LAYER = "(loss, metrics, optimizer)"
 

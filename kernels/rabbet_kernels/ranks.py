@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rabbet_kernels.dtypes import Array, Shape
+from rabbet_kernels.ir.dtypes import Array, Shape
 
 _LAUNCHER_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _PATIENCE = 0.05  # Seconds for which a rank polls for a vote, before it naps between polls.

@@ -5,7 +5,7 @@ import sys
 from emulation import fake_nccl
 from emulation.fake_cublas import FakeCublas
 from emulation.fake_cupy import Machine
-from rabbet import devices
+from rabbet.runtime import devices
 from rabbet_kernels.cuda import blas, driver
 
 

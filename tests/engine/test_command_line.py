@@ -7,12 +7,13 @@ import pytest
 import rabbet
 import rabbet_kernels
 from helpers import run_python
-from rabbet import devices, selfcheck
+from rabbet import selfcheck
 from rabbet.__main__ import main
 from rabbet.compiler.pipeline import compile_graph
-from rabbet.primitive import PRIMITIVES, Primitive
+from rabbet.core.primitive import PRIMITIVES, Primitive
+from rabbet.runtime import devices
 from rabbet_kernels import reference
-from rabbet_kernels.plan import KernelStep, Repeat
+from rabbet_kernels.ir.plan import KernelStep, Repeat
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,8 @@
 """Rabbet's transforms, and the same in plain Python, which needs nothing but the tape."""
 
 import rabbet as rb
-from rabbet.control.batching import vectorized_map
-from rabbet.recompute import remat
+from rabbet.transforms.batching import vectorized_map
+from rabbet.transforms.remat import remat
 
 
 class Transformed:

@@ -8,7 +8,7 @@ import numpy as np
 import rabbet as rb
 from fuzzing.common import assert_equal
 from rabbet import nn
-from rabbet_kernels.dtypes import NUMPY
+from rabbet_kernels.ir.dtypes import NUMPY
 
 SIZES = [1, 2, 3, 5, 8, 17, 70]
 # No gradient passes through the narrow floats, whose rounding would hide a real difference.

@@ -10,10 +10,9 @@ from unittest import mock
 
 import numpy as np
 
-from rabbet import devices
 from rabbet.compiler import pipeline
-from rabbet.control import while_gradient
-from rabbet_kernels import dtypes
+from rabbet.runtime import devices
+from rabbet.transforms.control import while_gradient
 from rabbet_kernels.cpu import (
     contraction,
     depthwise,
@@ -27,8 +26,9 @@ from rabbet_kernels.cpu import (
 from rabbet_kernels.cpu.cache import KernelCache
 from rabbet_kernels.cpu.device import CpuDevice
 from rabbet_kernels.cpu.program import CpuProgram
-from rabbet_kernels.memory import Buffer, Cursor
-from rabbet_kernels.plan import Repeat, walk
+from rabbet_kernels.ir import dtypes
+from rabbet_kernels.ir.memory import Buffer, Cursor
+from rabbet_kernels.ir.plan import Repeat, walk
 
 # With these, small arrays take the ways that are meant for large ones.
 _LOW_THRESHOLDS = {

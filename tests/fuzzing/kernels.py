@@ -12,7 +12,8 @@ import numpy as np
 import rabbet as rb
 from fuzzing.common import assert_equal, pulled_back, signs, tensors
 from fuzzing.operands import disguised
-from rabbet import nn, random
+from rabbet import nn
+from rabbet.numerics import random
 
 _SIZES = (1, 2, 3, 5, 8, 17, 33, 70)
 

@@ -10,8 +10,8 @@ from keras import layers, optimizers
 
 from helpers import assert_close, normal
 from keras_rabbet import BucketedDataset
-from rabbet import devices
 from rabbet.compiler.pipeline import compile_graph
+from rabbet.runtime import devices
 from rabbet_kernels.cpu.machine import Toolchain
 
 
@@ -83,7 +83,7 @@ def test_fifty_lengths_compile_nothing_after_the_third_and_share_an_arena(tmp_pa
     builds, plans, run = [], [], Toolchain.run
     monkeypatch.setattr(Toolchain, "run", lambda *args: builds.append(len(plans)) or run(*args))
     monkeypatch.setattr(
-        "rabbet.executors.compile_graph",
+        "rabbet.runtime.executors.compile_graph",
         lambda *args: plans.append(compile_graph(*args)) or plans[-1],
     )
     model, lengths = reader(), np.random.default_rng(0).permutation(np.arange(2, 52) * 3)

@@ -13,9 +13,9 @@ from keras import layers, ops
 import oracles
 import rabbet
 from helpers import assert_close, normal
-from rabbet import dtypes
-from rabbet.context import context
-from rabbet_kernels.dtypes import FLOAT8, NUMPY
+from rabbet.core import dtypes
+from rabbet.core.context import context
+from rabbet_kernels.ir.dtypes import FLOAT8, NUMPY
 
 
 @pytest.mark.parametrize("eager", [False, True])

@@ -39,7 +39,7 @@ def be_a_rank():
         import pytest
 
         from emulation.install import EmulatedGpu
-        from rabbet.primitive import Primitive
+        from rabbet.core.primitive import Primitive
 
         EmulatedGpu(gpu_count=int(os.environ["EMULATED_GPUS"])).install(pytest.MonkeyPatch())
         Primitive.evaluate = Primitive._run_on_numpy  # As the `executor` fixture does.

@@ -13,8 +13,8 @@ from keras import layers
 
 import rabbet
 from parallel.trainings import QUIET, Sentences, X, Y, dense, tagger
-from rabbet import devices
 from rabbet.distributed import all_reduce, broadcast, rank, size
+from rabbet.runtime import devices
 from rabbet_kernels import ranks
 
 

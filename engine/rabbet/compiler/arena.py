@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Collection, Sequence
 
 from rabbet.compiler.placement import can_overwrite
-from rabbet_kernels.memory import Buffer, Cursor, padded
-from rabbet_kernels.plan import Repeat, Step
+from rabbet_kernels.ir.memory import Buffer, Cursor, padded
+from rabbet_kernels.ir.plan import Repeat, Step
 
 
 class _Lifetimes:

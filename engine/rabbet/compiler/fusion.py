@@ -11,9 +11,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from rabbet.compiler import layout
-from rabbet_kernels.dtypes import ITEMSIZE, Shape
-from rabbet_kernels.memory import Buffer, View
-from rabbet_kernels.plan import Call, Instruction, Loop, Result, Step, describe
+from rabbet_kernels.ir.dtypes import ITEMSIZE, Shape
+from rabbet_kernels.ir.memory import Buffer, View
+from rabbet_kernels.ir.plan import Call, Instruction, Loop, Result, Step, describe
 
 _MAX_GROUP_OPS = 96  # Bounds a kernel's compile time and its need for registers.
 _MAX_RECOMPUTED_OPS = 4

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
-from rabbet_kernels.memory import Buffer
-from rabbet_kernels.plan import Call, Step
+from rabbet_kernels.ir.memory import Buffer
+from rabbet_kernels.ir.plan import Call, Step
 
 
 def _varying_buffers(body: Sequence[Step], moving: Collection[Buffer]) -> set[Buffer]:

@@ -6,9 +6,9 @@ Channels-first images, for one, stay channels-last in memory from one convolutio
 import collections
 from collections.abc import Iterable
 
-from rabbet_kernels.dtypes import Shape
-from rabbet_kernels.memory import View
-from rabbet_kernels.plan import Loop
+from rabbet_kernels.ir.dtypes import Shape
+from rabbet_kernels.ir.memory import View
+from rabbet_kernels.ir.plan import Loop
 
 ROW_MAJOR: Shape = ()
 

@@ -7,11 +7,11 @@ from collections.abc import Collection, Sequence
 from rabbet.compiler.fusion import Operand, Schedule
 from rabbet.compiler.hoisting import hoist, mark_invariant_reads
 from rabbet.compiler.placement import deliver
-from rabbet.graph import Graph, Node, Value
-from rabbet.primitive import Assembly, Control, Elementwise, Movement, Reduction
-from rabbet_kernels.device import Device
-from rabbet_kernels.memory import Buffer, Cursor, View
-from rabbet_kernels.plan import Branch, Call, Loop, Repeat, Step
+from rabbet.core.graph import Graph, Node, Value
+from rabbet.core.primitive import Assembly, Control, Elementwise, Movement, Reduction
+from rabbet_kernels.common.device import Device
+from rabbet_kernels.ir.memory import Buffer, Cursor, View
+from rabbet_kernels.ir.plan import Branch, Call, Loop, Repeat, Step
 
 
 def lower(

@@ -1,15 +1,15 @@
 """The passes from a simplified graph to a plan, in order."""
 
 from rabbet.compiler.arena import lay_out
-from rabbet.compiler.carries import split_carries
 from rabbet.compiler.lowering import lower
+from rabbet.compiler.passes.carries import split_carries
+from rabbet.compiler.passes.pool_first import pool_first
+from rabbet.compiler.passes.sparse_rows import update_used_rows
 from rabbet.compiler.placement import without_idle_copies
-from rabbet.compiler.pool_first import pool_first
-from rabbet.compiler.sparse_rows import update_used_rows
-from rabbet.graph import Graph
-from rabbet_kernels.device import Device
-from rabbet_kernels.memory import View
-from rabbet_kernels.plan import Plan
+from rabbet.core.graph import Graph
+from rabbet_kernels.common.device import Device
+from rabbet_kernels.ir.memory import View
+from rabbet_kernels.ir.plan import Plan
 
 
 def compile_graph(graph: Graph, variables: int, updates: int, device: Device) -> Plan:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from rabbet_kernels.device import Device
-from rabbet_kernels.dtypes import ITEMSIZE
-from rabbet_kernels.memory import Buffer, View
-from rabbet_kernels.plan import KernelStep, Loop, Step, describe
+from rabbet_kernels.common.device import Device
+from rabbet_kernels.ir.dtypes import ITEMSIZE
+from rabbet_kernels.ir.memory import Buffer, View
+from rabbet_kernels.ir.plan import KernelStep, Loop, Step, describe
 
 
 def can_overwrite(step: Step, old: Buffer, new: Buffer) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rabbet.context import context
+from rabbet.core.context import context
 
 MISSING: Any = object()
 SCALARS = (bool, int, float, complex, str, bytes, range, np.generic)

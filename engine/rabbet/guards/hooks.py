@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, ClassVar, Protocol
 
-from rabbet.context import context
+from rabbet.core.context import context
 from rabbet.guards.facts import Edits
 
 

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rabbet.core.tensors import Tensor
 from rabbet.guards.facts import (
     CONTAINERS,
     MISSING,
@@ -34,7 +35,6 @@ from rabbet.guards.facts import (
 )
 from rabbet.guards.hooks import Announcing, Configurable, hook
 from rabbet.guards.paths import WHOLE, Path, loads, paths_from_attribute
-from rabbet.tensors import Tensor
 
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _FRAMEWORK = ("rabbet", "rabbet_kernels", "keras_rabbet", "keras", "keras_hub")

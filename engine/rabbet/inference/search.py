@@ -13,10 +13,10 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from rabbet.inference.sizes import Hint, Size
+from rabbet.core.sizes import Hint, Size
+from rabbet.core.tensors import Spec, Tensor
+from rabbet.core.trace import tracing
 from rabbet.inference.trial import MAX_COST, Choice, TooCostlyError, Trial
-from rabbet.tensors import Spec, Tensor
-from rabbet.trace import tracing
 
 # An input's shape, with None for each unknown size, and its dtype.
 Input = tuple[Sequence[int | None], str]

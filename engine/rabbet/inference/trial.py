@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rabbet.graph import Graph
-from rabbet.inference.sizes import Hints, Size, plain
-from rabbet.primitive import Params, Primitive
-from rabbet.tensors import Spec, Tensor
-from rabbet.trace import Trace
-from rabbet_kernels.dtypes import NUMPY, Array
+from rabbet.core.graph import Graph
+from rabbet.core.primitive import Params, Primitive
+from rabbet.core.sizes import Hints, Size, plain
+from rabbet.core.tensors import Spec, Tensor
+from rabbet.core.trace import Trace
+from rabbet_kernels.ir.dtypes import NUMPY, Array
 
 MAX_COST = 1 << 22  # The most elements that a stand-in may cause an array to have.
 _SMALL = 12  # Stand-ins up to this are not to blame for a large array.

@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
-from rabbet.autodiff import stop_gradient, with_gradient
+from rabbet.core.tensors import Tensor
 from rabbet.ops import elementwise as ops
 from rabbet.ops.arguments import Axes, check_axes
 from rabbet.ops.creation import cast, promote, tensor
 from rabbet.ops.elementwise import sigmoid
 from rabbet.ops.shapes import squeeze
-from rabbet.tensors import Tensor
-from rabbet_kernels.dtypes import FLOATS, compute_dtype
+from rabbet.transforms.autodiff import stop_gradient, with_gradient
+from rabbet_kernels.ir.dtypes import FLOATS, compute_dtype
 
 __all__ = ["gelu", "log_softmax", "logsumexp", "relu", "sigmoid", "softmax", "softplus", "widen"]
 

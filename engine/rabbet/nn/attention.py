@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.errors import shape_error
+from rabbet.core.errors import shape_error
+from rabbet.core.tensors import Tensor
 from rabbet.nn.activations import softmax, widen
 from rabbet.ops.arguments import broadcast_shapes
 from rabbet.ops.creation import arange, cast, promote, tensor
 from rabbet.ops.elementwise import where
 from rabbet.ops.shapes import repeat, swapaxes, transpose
-from rabbet.tensors import Tensor
 
 # Finite, so that a query with every key masked attends evenly instead of giving NaN.
 _MASKED_SCORE = -0.7 * float(np.finfo(np.float32).max)

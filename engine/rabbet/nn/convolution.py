@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from rabbet.errors import shape_error
+from rabbet.core.errors import shape_error
+from rabbet.core.primitive import Primitive
+from rabbet.core.tensors import Spec, Tensor
 from rabbet.nn.windows import (
     Padding,
     PerAxis,
@@ -16,9 +18,7 @@ from rabbet.nn.windows import (
 )
 from rabbet.ops.creation import promote
 from rabbet.ops.shapes import repeat, reshape
-from rabbet.primitive import Primitive
-from rabbet.tensors import Spec, Tensor
-from rabbet_kernels.window import Window
+from rabbet_kernels.ir.window import Window
 
 
 def _conv_shape(x: Tensor, kernel: Tensor, *, window: Window, groups: int) -> Spec:

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Sequence
 
-from rabbet.control.scan import scan
-from rabbet.errors import shape_error
+from rabbet.core.errors import shape_error
+from rabbet.core.tensors import Tensor
 from rabbet.nn.activations import log_softmax, logsumexp
 from rabbet.ops.creation import arange, cast, full
 from rabbet.ops.elementwise import maximum, where
 from rabbet.ops.indexing import argsort, check_index, take_along_axis
 from rabbet.ops.searching import top_k
 from rabbet.ops.shapes import broadcast_to, concatenate, reshape, stack, swapaxes
-from rabbet.tensors import Tensor
+from rabbet.transforms.control.scan import scan
 
 # The logarithm of an impossible alignment. It is finite, so that gradients are too.
 _IMPOSSIBLE = -1e5

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from rabbet.autodiff import with_gradient
-from rabbet.errors import shape_error
+from rabbet.core.errors import shape_error
+from rabbet.core.tensors import Tensor
 from rabbet.nn.activations import log_softmax, widen
 from rabbet.ops.arguments import check_axis, replace_axis
 from rabbet.ops.creation import cast, promote, tensor
@@ -11,7 +11,7 @@ from rabbet.ops.elementwise import exp, where
 from rabbet.ops.indexing import check_index, gather
 from rabbet.ops.reductions import positions_along
 from rabbet.ops.shapes import expand_dims
-from rabbet.tensors import Tensor
+from rabbet.transforms.autodiff import with_gradient
 
 
 def embedding(table: Any, ids: Any) -> Tensor:

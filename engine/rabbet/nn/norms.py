@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from rabbet.autodiff import with_gradient
-from rabbet.errors import shape_error
+from rabbet.core.errors import shape_error
+from rabbet.core.tensors import Tensor
 from rabbet.nn.activations import widen
 from rabbet.ops.arguments import Axes, check_axes, check_axis
 from rabbet.ops.creation import cast, tensor
 from rabbet.ops.elementwise import rsqrt, square
 from rabbet.ops.reductions import count
 from rabbet.ops.shapes import reshape, squeeze
-from rabbet.tensors import Tensor
-from rabbet_kernels.dtypes import Shape
+from rabbet.transforms.autodiff import with_gradient
+from rabbet_kernels.ir.dtypes import Shape
 
 
 def moments(x: Any, axis: Axes = None, keepdims: bool = False) -> tuple[Tensor, Tensor]:

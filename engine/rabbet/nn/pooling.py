@@ -4,7 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from rabbet.errors import shape_error
+from rabbet.core.errors import shape_error
+from rabbet.core.primitive import Primitive
+from rabbet.core.tensors import Spec, Tensor
 from rabbet.nn.windows import (
     Padding,
     PerAxis,
@@ -15,9 +17,7 @@ from rabbet.nn.windows import (
     to_channels_last,
 )
 from rabbet.ops.creation import promote, tensor
-from rabbet.primitive import Primitive
-from rabbet.tensors import Spec, Tensor
-from rabbet_kernels.window import Window
+from rabbet_kernels.ir.window import Window
 
 
 def _pooled_shape(op: str, x: Tensor, *_: Tensor, window: Window) -> Spec:

@@ -6,12 +6,12 @@ The inputs of all steps are projected in one product, and only the recurrence is
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rabbet.control.scan import scan
-from rabbet.errors import shape_error
+from rabbet.core.errors import shape_error
+from rabbet.core.tensors import Tensor
 from rabbet.ops.creation import promote, tensor, zeros
 from rabbet.ops.elementwise import add, sigmoid, tanh, where
 from rabbet.ops.shapes import split, swapaxes, unstack
-from rabbet.tensors import Tensor
+from rabbet.transforms.control.scan import scan
 
 Activation = Callable[[Tensor], Tensor]
 Cell = Callable[[Sequence[Tensor], Tensor], Sequence[Tensor]]

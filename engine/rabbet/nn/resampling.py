@@ -5,12 +5,12 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
+from rabbet.core.tensors import Tensor
+from rabbet.numerics.special import sinc
 from rabbet.ops import elementwise as ops
 from rabbet.ops.creation import arange, cast, tensor
 from rabbet.ops.indexing import gather, merge_indexed_axes
 from rabbet.ops.shapes import moveaxis, reshape
-from rabbet.special import sinc
-from rabbet.tensors import Tensor
 
 
 def _folded(index: Tensor, period: int, last: int) -> Tensor:

@@ -6,14 +6,14 @@ other axes. Fractional lengths are truncated, and one out of range raises `Bound
 
 from typing import Any
 
-from rabbet.errors import shape_error
+from rabbet.core.errors import shape_error
+from rabbet.core.tensors import Tensor
 from rabbet.ops.arguments import check_axis
 from rabbet.ops.creation import cast, tensor
 from rabbet.ops.elementwise import where
 from rabbet.ops.indexing import check_index, gather_along
 from rabbet.ops.reductions import positions_along
 from rabbet.ops.shapes import expand_dims, reshape, squeeze
-from rabbet.tensors import Tensor
 
 
 def _aligned(op: str, x: Tensor, lengths: Any, axis: int, least: int = 0) -> tuple[Tensor, int]:

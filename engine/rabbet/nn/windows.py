@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rabbet.errors import shape_error
+from rabbet.core.errors import shape_error
+from rabbet.core.tensors import Tensor
 from rabbet.ops.arguments import as_ints
 from rabbet.ops.shapes import moveaxis
-from rabbet.tensors import Tensor
-from rabbet_kernels.dtypes import Shape
-from rabbet_kernels.window import Span, Window
+from rabbet_kernels.ir.dtypes import Shape
+from rabbet_kernels.ir.window import Span, Window
 
 PerAxis = int | Sequence[int]
 # "valid", "same", "causal", one width for all sides, or for each axis a width or a (low, high) pair

@@ -4,8 +4,8 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rabbet.errors import shape_error
-from rabbet_kernels.dtypes import Shape
+from rabbet.core.errors import shape_error
+from rabbet_kernels.ir.dtypes import Shape
 
 Axes = int | Sequence[int] | None
 

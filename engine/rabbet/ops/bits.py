@@ -1,12 +1,12 @@
 """Reading the bytes of a tensor as a dtype of another size."""
 
-from rabbet.dtypes import REAL_OF
-from rabbet.errors import shape_error
+from rabbet.core.dtypes import REAL_OF
+from rabbet.core.errors import shape_error
+from rabbet.core.tensors import Tensor
 from rabbet.ops.creation import arange, bitcast, cast
 from rabbet.ops.elementwise import imag, real
 from rabbet.ops.shapes import reshape, stack
-from rabbet.tensors import Tensor
-from rabbet_kernels.dtypes import ITEMSIZE
+from rabbet_kernels.ir.dtypes import ITEMSIZE
 
 
 def reinterpret(x: Tensor, dtype: str) -> Tensor:

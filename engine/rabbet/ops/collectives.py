@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
+from rabbet.core.primitive import Collective, same_spec
+from rabbet.core.tensors import Spec, Tensor
 from rabbet.ops.creation import cast
 from rabbet.ops.elementwise import where
 from rabbet.ops.shapes import concatenate, reshape, split
-from rabbet.primitive import Collective, same_spec
-from rabbet.tensors import Spec, Tensor
 from rabbet_kernels import ranks
-from rabbet_kernels.dtypes import ITEMSIZE
+from rabbet_kernels.ir.dtypes import ITEMSIZE
 
 _BUFFER_BYTES = 32 << 20
 

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 import rabbet
-from rabbet import dtypes
-from rabbet.context import context
-from rabbet.dtypes import NARROWED, OF_PYTHON_TYPE
-from rabbet.exchange import from_dlpack, is_on_a_gpu
-from rabbet.primitive import Elementwise, Movement
-from rabbet.tensors import Spec, Tensor
+from rabbet.core import dtypes
+from rabbet.core.context import context
+from rabbet.core.dtypes import NARROWED, OF_PYTHON_TYPE
+from rabbet.core.primitive import Elementwise, Movement
+from rabbet.core.tensors import Spec, Tensor
+from rabbet.runtime.exchange import from_dlpack, is_on_a_gpu
 from rabbet_kernels import reference
-from rabbet_kernels.dtypes import FLOATS, INTEGERS, ITEMSIZE, NAMES, NUMPY, Array
-from rabbet_kernels.memory import View
+from rabbet_kernels.ir.dtypes import FLOATS, INTEGERS, ITEMSIZE, NAMES, NUMPY, Array
+from rabbet_kernels.ir.memory import View
 
 
 def _cast_shape(x: Tensor, *, dtype: str) -> Spec:

@@ -5,13 +5,13 @@ import math
 from collections.abc import Callable, Collection
 from typing import Any
 
-from rabbet.dtypes import INEXACT, REAL_OF
-from rabbet.errors import locate
+from rabbet.core.dtypes import INEXACT, REAL_OF
+from rabbet.core.errors import locate
+from rabbet.core.primitive import Elementwise, GradientRule
+from rabbet.core.tensors import Spec, Tensor
 from rabbet.ops.arguments import broadcast_shapes
 from rabbet.ops.creation import cast, promote, tensor, zeros_like
-from rabbet.primitive import Elementwise, GradientRule
-from rabbet.tensors import Spec, Tensor
-from rabbet_kernels.dtypes import COMPLEX, FLOATS, INTEGERS, NUMPY
+from rabbet_kernels.ir.dtypes import COMPLEX, FLOATS, INTEGERS, NUMPY
 
 Function = Callable[..., Tensor]
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rabbet.errors import shape_error
+from rabbet.core.errors import shape_error
+from rabbet.core.primitive import Gradients, Primitive
+from rabbet.core.tensors import Spec, Tensor
 from rabbet.ops.creation import promote, zeros_like
 from rabbet.ops.shapes import concatenate, flip, pad
-from rabbet.primitive import Gradients, Primitive
-from rabbet.tensors import Spec, Tensor
 
 Pair = tuple[Tensor, Tensor]
 

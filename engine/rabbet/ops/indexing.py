@@ -8,15 +8,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from rabbet.errors import BoundsError, locate, shape_error
+from rabbet.core.errors import BoundsError, locate, shape_error
+from rabbet.core.primitive import Gradients, Primitive
+from rabbet.core.tensors import Spec, Tensor
 from rabbet.ops.arguments import broadcast_shapes, check_axis, replace_axis
 from rabbet.ops.creation import arange, cast, full, tensor, zeros_like
 from rabbet.ops.elementwise import where
 from rabbet.ops.reductions import positions_along
 from rabbet.ops.shapes import broadcast_to, moveaxis, reshape
-from rabbet.primitive import Gradients, Primitive
-from rabbet.tensors import Spec, Tensor
-from rabbet_kernels.dtypes import COMPLEX
+from rabbet_kernels.ir.dtypes import COMPLEX
 
 
 def _check_index_shape(x: Tensor, **_: Any) -> Spec:

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from rabbet.errors import shape_error
+from rabbet.core.errors import shape_error
+from rabbet.core.tensors import Tensor
 from rabbet.ops.creation import arange, tensor
 from rabbet.ops.elementwise import conjugate, where
 from rabbet.ops.shapes import swapaxes
-from rabbet.tensors import Tensor
 
 
 def as_matrices(op: str, x: Any, square: bool = False) -> Tensor:

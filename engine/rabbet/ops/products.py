@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.context import context
-from rabbet.errors import shape_error
+from rabbet.core.context import context
+from rabbet.core.errors import shape_error
+from rabbet.core.primitive import Primitive
+from rabbet.core.tensors import Spec, Tensor
 from rabbet.ops.arguments import broadcast_shapes
 from rabbet.ops.creation import arange, cast, promote
 from rabbet.ops.shapes import broadcast_to, moveaxis, reshape, squeeze, swapaxes, transpose
-from rabbet.primitive import Primitive
-from rabbet.tensors import Spec, Tensor
-from rabbet_kernels.dtypes import compute_dtype
+from rabbet_kernels.ir.dtypes import compute_dtype
 
 
 def _check_inner_sizes(a: Tensor, b: Tensor) -> None:

@@ -5,15 +5,15 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from rabbet import dtypes
-from rabbet.errors import shape_error
+from rabbet.core import dtypes
+from rabbet.core.errors import shape_error
+from rabbet.core.primitive import GradientRule, Primitive, Reduction, same_spec
+from rabbet.core.tensors import Spec, Tensor
 from rabbet.ops.arguments import Axes, check_axes, check_axis
 from rabbet.ops.creation import arange, cast, promote, tensor
 from rabbet.ops.elementwise import isnan, where
 from rabbet.ops.shapes import broadcast_to, flip, reshape, squeeze
-from rabbet.primitive import GradientRule, Primitive, Reduction, same_spec
-from rabbet.tensors import Spec, Tensor
-from rabbet_kernels.dtypes import Shape, compute_dtype
+from rabbet_kernels.ir.dtypes import Shape, compute_dtype
 
 
 def _reduce_shape(name: str, x: Tensor, *, axes: Shape) -> Spec:

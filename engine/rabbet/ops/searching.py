@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rabbet.control.associative import associative_scan
-from rabbet.errors import shape_error
+from rabbet.core.errors import shape_error
+from rabbet.core.tensors import Tensor
+from rabbet.ops.associative import associative_scan
 from rabbet.ops.creation import arange, cast, promote, zeros
 from rabbet.ops.elementwise import add, isnan, where
 from rabbet.ops.indexing import argsort, gather, locate_updates, scatter, take_along_axis, update
 from rabbet.ops.shapes import flip, reshape
-from rabbet.tensors import Tensor
 
 
 def searchsorted(line: Tensor, values: Tensor, after_equals: bool = False) -> Tensor:

@@ -5,13 +5,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from rabbet.errors import shape_error
+from rabbet.core.errors import shape_error
+from rabbet.core.primitive import Assembly, Gradients, Movement
+from rabbet.core.tensors import Spec, Tensor
 from rabbet.ops.arguments import Axes, as_ints, as_shape, check_axes, check_axis, replace_axis
 from rabbet.ops.creation import promote, tensor
-from rabbet.primitive import Assembly, Gradients, Movement
-from rabbet.tensors import Spec, Tensor
-from rabbet_kernels.dtypes import Shape
-from rabbet_kernels.memory import View
+from rabbet_kernels.ir.dtypes import Shape
+from rabbet_kernels.ir.memory import View
 
 Ranges = tuple[range, ...]
 

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.errors import BoundsError, locate, shape_error
-from rabbet.inference.sizes import Size
+from rabbet.core.errors import BoundsError, locate, shape_error
+from rabbet.core.sizes import Size
+from rabbet.core.tensors import Tensor
 from rabbet.ops.creation import tensor
 from rabbet.ops.indexing import check_index, gather, merge_indexed_axes
 from rabbet.ops.shapes import moveaxis, reshape, slice_ranges
-from rabbet.tensors import Tensor
-from rabbet_kernels.dtypes import INTEGERS
+from rabbet_kernels.ir.dtypes import INTEGERS
 
 
 def _as_index(item: Any) -> Any:

@@ -3,7 +3,8 @@
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.name_scope import name_scope
 
-from keras_rabbet.src import distribution_lib, ops, patches, random, rnn
+from keras_rabbet.src import distribution_lib, ops, random, rnn
+from keras_rabbet.src.compat import patches
 from keras_rabbet.src.distribution_lib import device_scope
 from keras_rabbet.src.output_spec import compute_output_spec
 from keras_rabbet.src.variable import Variable

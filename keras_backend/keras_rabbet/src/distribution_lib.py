@@ -4,7 +4,8 @@ from typing import Any
 
 from keras.src.backend.common import global_state
 
-from rabbet import devices, distributed
+from rabbet import distributed
+from rabbet.runtime import devices
 from rabbet_kernels import ranks
 
 device_scope = devices.device

@@ -8,8 +8,9 @@ from typing import Any
 
 import keras.src
 
-from keras_rabbet.src import patches, settings
-from rabbet.context import context
+from keras_rabbet.src.base import settings
+from keras_rabbet.src.compat import patches
+from rabbet.core.context import context
 from rabbet.guards.hooks import Announcing
 
 
@@ -71,7 +72,7 @@ class BackendLayer(Announcing):
         super().__init_subclass__(**kwargs)
         patches.amend(cls)
         if cls.__module__.startswith("keras_hub."):  # Only by then has all of Keras loaded.
-            importlib.import_module("keras_rabbet.src.hub").amend(cls)
+            importlib.import_module("keras_rabbet.src.compat.hub").amend(cls)
 
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         outer = running.layer, context.layer

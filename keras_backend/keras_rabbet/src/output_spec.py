@@ -9,9 +9,9 @@ from keras.src.backend.common.keras_tensor import KerasTensor
 from keras.src.backend.common.stateless_scope import StatelessScope
 from keras.src.backend.common.symbolic_scope import SymbolicScope
 
-from keras_rabbet.src.conversion import convert_to_tensor
+from keras_rabbet.src.base.conversion import convert_to_tensor
 from rabbet import Tensor
-from rabbet.errors import shape_error
+from rabbet.core.errors import shape_error
 from rabbet.inference.search import results_of
 
 

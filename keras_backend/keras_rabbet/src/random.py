@@ -5,10 +5,11 @@ from typing import Any
 from keras.src.random.seed_generator import SeedGenerator, draw_seed, make_default_seed
 
 import rabbet
-from keras_rabbet.src.conversion import convert_to_tensor, floating, or_floatx
+from keras_rabbet.src.base.conversion import convert_to_tensor, floating, or_floatx
+from keras_rabbet.src.base.settings import guard_global_generator
 from keras_rabbet.src.parallel.replica import running
-from keras_rabbet.src.settings import guard_global_generator
-from rabbet import Tensor, random
+from rabbet import Tensor
+from rabbet.numerics import random
 from rabbet.ops.arguments import as_shape
 
 __all__ = ["SeedGenerator", "make_default_seed"]

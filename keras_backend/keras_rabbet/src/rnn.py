@@ -10,7 +10,7 @@ import optree
 from keras.src import tree
 
 import rabbet
-from keras_rabbet.src.conversion import convert_to_tensor, plain
+from keras_rabbet.src.base.conversion import convert_to_tensor, plain
 from keras_rabbet.src.layer import running
 from keras_rabbet.src.ops.core import scan
 from rabbet import Tensor, nn

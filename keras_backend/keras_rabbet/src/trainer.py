@@ -22,17 +22,17 @@ from keras.src.utils.python_utils import pythonify_logs
 from keras.src.utils.traceback_utils import filter_traceback
 
 import rabbet
-from keras_rabbet.src import building, slots
-from keras_rabbet.src.batches import concatenate, count_samples, first_batch, with_arrays
 from keras_rabbet.src.ops.transforms import gradients_of
 from keras_rabbet.src.parallel import job
 from keras_rabbet.src.parallel.dealing import Dealer
 from keras_rabbet.src.parallel.replica import running
 from keras_rabbet.src.parallel.step import ParallelStep
-from keras_rabbet.src.step import Step
+from keras_rabbet.src.training import building, slots
+from keras_rabbet.src.training.batches import concatenate, count_samples, first_batch, with_arrays
+from keras_rabbet.src.training.step import Step
 from keras_rabbet.src.variable import restoring
-from rabbet.context import context
-from rabbet.devices import running_ahead
+from rabbet.core.context import context
+from rabbet.runtime.devices import running_ahead
 
 Logs = dict[str, Any]
 

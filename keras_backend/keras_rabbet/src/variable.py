@@ -7,13 +7,13 @@ from typing import Any
 from keras.src.backend.common import KerasVariable
 from keras.src.backend.common.stateless_scope import StatelessScope, get_stateless_scope
 
-from keras_rabbet.src.conversion import convert_to_tensor
+from keras_rabbet.src.base.conversion import convert_to_tensor
 from keras_rabbet.src.distribution_lib import chosen_distribution
 from rabbet import Tensor
-from rabbet.context import context
+from rabbet.core.context import context
+from rabbet.core.state import Cell
 from rabbet.guards.hooks import Announcing
-from rabbet.state import Cell
-from rabbet.variable import note_read
+from rabbet.ops.variable import note_read
 
 
 class Variable(Announcing, KerasVariable):

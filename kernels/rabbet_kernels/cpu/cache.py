@@ -14,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from rabbet_kernels.common.naming import digest
 from rabbet_kernels.cpu.machine import Toolchain, usable_cores
 from rabbet_kernels.errors import DeviceError
-from rabbet_kernels.naming import digest
 
 _SOURCES_PER_JOB = 4  # Fewer than this do not repay starting another compiler.
 

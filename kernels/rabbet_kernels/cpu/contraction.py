@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 
+from rabbet_kernels.common.expansion import ceil_div, combine_partials
 from rabbet_kernels.cpu import thin
 from rabbet_kernels.cpu.launch import Launch, even_blocks, index_words, library_kernel
-from rabbet_kernels.dtypes import ITEMSIZE, LONG_SUM, Shape
-from rabbet_kernels.expansion import ceil_div, combine_partials
-from rabbet_kernels.memory import View, merge_axes, row_major_strides
-from rabbet_kernels.plan import Call, Loop, Step
+from rabbet_kernels.ir.dtypes import ITEMSIZE, LONG_SUM, Shape
+from rabbet_kernels.ir.memory import View, merge_axes, row_major_strides
+from rabbet_kernels.ir.plan import Call, Loop, Step
 
 DTYPES = ("float32", "float64", "int32")
 

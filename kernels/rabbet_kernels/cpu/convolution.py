@@ -5,11 +5,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from rabbet_kernels.common.expansion import by_group, contiguous
 from rabbet_kernels.cpu.contraction import Contractor
-from rabbet_kernels.expansion import by_group, contiguous
-from rabbet_kernels.memory import View
-from rabbet_kernels.plan import Call, Loop, Step
-from rabbet_kernels.window import Span, Window
+from rabbet_kernels.ir.memory import View
+from rabbet_kernels.ir.plan import Call, Loop, Step
+from rabbet_kernels.ir.window import Span, Window
 
 
 def _pad(x: View, pads: Sequence[tuple[int, int]], steps: list[Step]) -> View:

@@ -4,14 +4,14 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from rabbet_kernels.common.expansion import ceil_div, combine_partials, contiguous, is_depthwise
 from rabbet_kernels.cpu.contraction import Contractor
 from rabbet_kernels.cpu.convolution import Phase, phases
 from rabbet_kernels.cpu.launch import Launch, divide_work, even_blocks, library_kernel
-from rabbet_kernels.dtypes import LONG_SUM
-from rabbet_kernels.expansion import ceil_div, combine_partials, contiguous, is_depthwise
-from rabbet_kernels.memory import View
-from rabbet_kernels.plan import Call, Step
-from rabbet_kernels.window import Window, in_three_dimensions, tap_count
+from rabbet_kernels.ir.dtypes import LONG_SUM
+from rabbet_kernels.ir.memory import View
+from rabbet_kernels.ir.plan import Call, Step
+from rabbet_kernels.ir.window import Window, in_three_dimensions, tap_count
 
 _MAX_TAPS = 30_000  # Their offsets are listed in a thread's scratch.
 _MAX_PARTIAL_SUMS = 32

@@ -6,7 +6,8 @@ import platform
 
 import numpy as np
 
-from rabbet_kernels import expressions
+from rabbet_kernels.common import expressions
+from rabbet_kernels.common.device import Arena, Device, Program, Storage, on_host
 from rabbet_kernels.cpu import (
     contraction,
     convolution,
@@ -20,8 +21,7 @@ from rabbet_kernels.cpu.cache import KernelCache, Source
 from rabbet_kernels.cpu.launch import C_TYPES, Launch
 from rabbet_kernels.cpu.loops import expand_loop
 from rabbet_kernels.cpu.machine import Toolchain, thread_count
-from rabbet_kernels.device import Arena, Device, Program, Storage, on_host
-from rabbet_kernels.plan import Call, Loop, Plan, Step, walk
+from rabbet_kernels.ir.plan import Call, Loop, Plan, Step, walk
 
 _FLOATS = ("float32", "float64")
 _RUNTIME = Source('#define _GNU_SOURCE\n#include "runtime.c"', ("-pthread",))

@@ -1,5 +1,6 @@
 """Launches of indexing.c, long_sums.c and random.c."""
 
+from rabbet_kernels.common.expansion import around, ceil_div, contiguous
 from rabbet_kernels.cpu.launch import (
     TASK_ELEMENTS,
     Kernel,
@@ -7,10 +8,9 @@ from rabbet_kernels.cpu.launch import (
     divide_work,
     library_kernel,
 )
-from rabbet_kernels.dtypes import ITEMSIZE, sum_dtype
-from rabbet_kernels.expansion import around, ceil_div, contiguous
-from rabbet_kernels.memory import View
-from rabbet_kernels.plan import Call, Loop, Step
+from rabbet_kernels.ir.dtypes import ITEMSIZE, sum_dtype
+from rabbet_kernels.ir.memory import View
+from rabbet_kernels.ir.plan import Call, Loop, Step
 
 _BUSY = 256  # The updates after which a row of a long scatter gets wide totals.
 

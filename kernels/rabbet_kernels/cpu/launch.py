@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from rabbet_kernels.common.expansion import ceil_div
 from rabbet_kernels.cpu.cache import Source
-from rabbet_kernels.dtypes import Shape
-from rabbet_kernels.expansion import ceil_div
-from rabbet_kernels.memory import merge_axes
-from rabbet_kernels.plan import KernelStep
+from rabbet_kernels.ir.dtypes import Shape
+from rabbet_kernels.ir.memory import merge_axes
+from rabbet_kernels.ir.plan import KernelStep
 
 # Roughly the elements that a task must handle to be worth handing to another thread.
 TASK_ELEMENTS = 1 << 14

@@ -5,12 +5,12 @@ The division follows from the shape alone, so sums do not depend on the number o
 
 import math
 
+from rabbet_kernels.common.expansion import ceil_div, combine_partials, without_broadcast
 from rabbet_kernels.cpu.launch import TASK_ELEMENTS, Launch, divide_work
 from rabbet_kernels.cpu.loop_source import Access, Operand, loop_kernel
-from rabbet_kernels.dtypes import ITEMSIZE, Shape, reduction_identity
-from rabbet_kernels.expansion import ceil_div, combine_partials, without_broadcast
-from rabbet_kernels.memory import View, merge_axes, row_major_strides
-from rabbet_kernels.plan import Loop, Step
+from rabbet_kernels.ir.dtypes import ITEMSIZE, Shape, reduction_identity
+from rabbet_kernels.ir.memory import View, merge_axes, row_major_strides
+from rabbet_kernels.ir.plan import Loop, Step
 
 _SLOW_OPS = frozenset(
     {"exp", "expm1", "log", "log1p", "erf", "sigmoid", "tanh", "power", "sin", "cos"}

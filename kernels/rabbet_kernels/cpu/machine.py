@@ -9,8 +9,8 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+from rabbet_kernels.common.naming import digest
 from rabbet_kernels.errors import DeviceError
-from rabbet_kernels.naming import digest
 
 SOURCES = Path(__file__).parent / "c"
 _FLAGS = (

@@ -1,10 +1,10 @@
 """Launches of pooling.c: pooling and its gradients."""
 
+from rabbet_kernels.common.expansion import contiguous
 from rabbet_kernels.cpu.launch import Launch, divide_work, library_kernel
-from rabbet_kernels.expansion import contiguous
-from rabbet_kernels.memory import View
-from rabbet_kernels.plan import Call, Step
-from rabbet_kernels.window import in_three_dimensions, tap_count
+from rabbet_kernels.ir.memory import View
+from rabbet_kernels.ir.plan import Call, Step
+from rabbet_kernels.ir.window import in_three_dimensions, tap_count
 
 POOLS = ("average_pool", "average_pool_grad", "max_pool", "max_pool_grad")
 

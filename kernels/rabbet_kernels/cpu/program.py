@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from rabbet_kernels import reference
+from rabbet_kernels.common.device import Arena, Claim, Program, Storage, note_run, on_host
 from rabbet_kernels.cpu.launch import Kernel, Launch
-from rabbet_kernels.device import Arena, Claim, Program, Storage, note_run, on_host
-from rabbet_kernels.dtypes import ITEMSIZE, NAMES, NUMPY, Array, Shape
-from rabbet_kernels.memory import ALIGNMENT, Buffer, View
-from rabbet_kernels.plan import Branch, Call, Plan, Repeat, Step
+from rabbet_kernels.ir.dtypes import ITEMSIZE, NAMES, NUMPY, Array, Shape
+from rabbet_kernels.ir.memory import ALIGNMENT, Buffer, View
+from rabbet_kernels.ir.plan import Branch, Call, Plan, Repeat, Step
 
 # In the order of runtime.c's enum.
 Opcode = enum.IntEnum("Opcode", "END LAUNCH HOST SET JUMP JUMP_IF SWITCH POLL", start=0)

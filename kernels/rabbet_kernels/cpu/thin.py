@@ -2,11 +2,11 @@
 
 import math
 
+from rabbet_kernels.common.expansion import ceil_div, combine_partials, contiguous
 from rabbet_kernels.cpu.launch import Launch, even_blocks, index_words, library_kernel
-from rabbet_kernels.dtypes import ITEMSIZE, LONG_SUM
-from rabbet_kernels.expansion import ceil_div, combine_partials, contiguous
-from rabbet_kernels.memory import View, merge_axes
-from rabbet_kernels.plan import Step
+from rabbet_kernels.ir.dtypes import ITEMSIZE, LONG_SUM
+from rabbet_kernels.ir.memory import View, merge_axes
+from rabbet_kernels.ir.plan import Step
 
 # thin.c takes a large b with long contiguous runs. Its sums for a block of columns stay in L1.
 _THIN_ELEMENTS, _THIN_RUN, _THIN_ROWS, _THIN_COLUMNS = 1 << 17, 64, 8, 4096

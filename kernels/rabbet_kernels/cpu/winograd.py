@@ -1,11 +1,11 @@
 """Launches of winograd.c, and the choice of when to use it."""
 
+from rabbet_kernels.common.expansion import ceil_div, contiguous
 from rabbet_kernels.cpu.contraction import Contractor
 from rabbet_kernels.cpu.launch import Launch, library_kernel
-from rabbet_kernels.dtypes import LONG_SUM
-from rabbet_kernels.expansion import ceil_div, contiguous
-from rabbet_kernels.memory import View
-from rabbet_kernels.plan import Call, Step
+from rabbet_kernels.ir.dtypes import LONG_SUM
+from rabbet_kernels.ir.memory import View
+from rabbet_kernels.ir.plan import Call, Step
 
 # The fewest fill the widest vector. With the most, a block of tiles still fits the scratch.
 _CHANNELS = range(16, 1025)

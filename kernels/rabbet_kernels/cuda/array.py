@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from rabbet_kernels.common.device import Storage, device_lock, on_host
 from rabbet_kernels.cuda.driver import Allocation, Driver
 from rabbet_kernels.cuda.status import Status
-from rabbet_kernels.device import Storage, device_lock, on_host
-from rabbet_kernels.dtypes import Array, Shape
+from rabbet_kernels.ir.dtypes import Array, Shape
 
 DLPACK_CUDA = 2
 

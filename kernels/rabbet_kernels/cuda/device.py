@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from rabbet_kernels import expressions
+from rabbet_kernels.common import expressions
+from rabbet_kernels.common.device import Arena, Device, Program, Storage, on_host
 from rabbet_kernels.cuda import indexing, nccl, products, windows
 from rabbet_kernels.cuda.array import CudaArray, Gpu
 from rabbet_kernels.cuda.launch import Launch
 from rabbet_kernels.cuda.loops import expand_loop
 from rabbet_kernels.cuda.program import CapturedProgram, CudaProgram, Staging
-from rabbet_kernels.device import Arena, Device, Program, Storage, on_host
-from rabbet_kernels.dtypes import INTEGERS, NUMPY
 from rabbet_kernels.errors import DeviceError
-from rabbet_kernels.memory import Buffer, View
-from rabbet_kernels.plan import Loop, Plan, Step, walk
+from rabbet_kernels.ir.dtypes import INTEGERS, NUMPY
+from rabbet_kernels.ir.memory import Buffer, View
+from rabbet_kernels.ir.plan import Loop, Plan, Step, walk
 from rabbet_kernels.ranks import Group
 
 

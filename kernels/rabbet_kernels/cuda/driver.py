@@ -13,8 +13,8 @@ from rabbet_kernels.cuda.blas import Blas
 from rabbet_kernels.cuda.launch import BLOCK_THREADS, NVRTC_OPTIONS, Kernel, module_source
 from rabbet_kernels.cuda.nccl import Communicator, Transfer
 from rabbet_kernels.cuda.products import Gemm
-from rabbet_kernels.dtypes import Array, Shape
 from rabbet_kernels.errors import DeviceError
+from rabbet_kernels.ir.dtypes import Array, Shape
 from rabbet_kernels.ranks import Group
 
 

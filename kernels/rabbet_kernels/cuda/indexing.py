@@ -1,11 +1,11 @@
 """Launches of indexing.cu."""
 
+from rabbet_kernels.common.expansion import around, ceil_div, contiguous
 from rabbet_kernels.cuda.launch import Library
 from rabbet_kernels.cuda.status import Status
-from rabbet_kernels.dtypes import ITEMSIZE, sum_dtype
-from rabbet_kernels.expansion import around, ceil_div, contiguous
-from rabbet_kernels.memory import View
-from rabbet_kernels.plan import Call, Loop, Step
+from rabbet_kernels.ir.dtypes import ITEMSIZE, sum_dtype
+from rabbet_kernels.ir.memory import View
+from rabbet_kernels.ir.plan import Call, Loop, Step
 
 _launch = Library("indexing.cu").launch
 _FIRST_RUN = 128  # Sorted by counting, which is quadratic but takes one launch.

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from rabbet_kernels.expansion import ceil_div
-from rabbet_kernels.expressions import indent
-from rabbet_kernels.memory import View
-from rabbet_kernels.naming import digest
-from rabbet_kernels.plan import Call, KernelStep
+from rabbet_kernels.common.expansion import ceil_div
+from rabbet_kernels.common.expressions import indent
+from rabbet_kernels.common.naming import digest
+from rabbet_kernels.ir.memory import View
+from rabbet_kernels.ir.plan import Call, KernelStep
 
 BLOCK_THREADS = 256
 MAX_BLOCKS = 1 << 16  # Past this, each thread takes several elements.

@@ -3,9 +3,9 @@
 import functools
 from typing import NamedTuple
 
+from rabbet_kernels.common.expressions import indent, render_body, render_combine, render_identity
 from rabbet_kernels.cuda.launch import BLOCK_THREADS, Kernel, entry_point
-from rabbet_kernels.expressions import indent, render_body, render_combine, render_identity
-from rabbet_kernels.plan import Instruction, Result
+from rabbet_kernels.ir.plan import Instruction, Result
 
 # The words of a launch: these, the size of each axis, then each layout's stride on each axis.
 HEADER = ("i64 kept", "i64 reduced", "int lanes", "i64 chunk")

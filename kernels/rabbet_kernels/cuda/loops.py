@@ -2,12 +2,12 @@
 
 import math
 
+from rabbet_kernels.common.expansion import ceil_div, combine_partials, without_broadcast
 from rabbet_kernels.cuda.launch import BLOCK_THREADS, Launch, blocks_for
 from rabbet_kernels.cuda.loop_source import Form, loop_kernel
-from rabbet_kernels.dtypes import Shape
-from rabbet_kernels.expansion import ceil_div, combine_partials, without_broadcast
-from rabbet_kernels.memory import View, merge_axes
-from rabbet_kernels.plan import Loop, Step
+from rabbet_kernels.ir.dtypes import Shape
+from rabbet_kernels.ir.memory import View, merge_axes
+from rabbet_kernels.ir.plan import Loop, Step
 
 _WARP = 32
 _ENOUGH_BLOCKS = 1024  # Several for each of an H100's 132 multiprocessors.

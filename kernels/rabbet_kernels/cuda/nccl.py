@@ -4,9 +4,9 @@ import importlib
 from dataclasses import dataclass
 from typing import Any
 
-from rabbet_kernels.dtypes import NUMPY
-from rabbet_kernels.expansion import contiguous
-from rabbet_kernels.plan import Call, Step
+from rabbet_kernels.common.expansion import contiguous
+from rabbet_kernels.ir.dtypes import NUMPY
+from rabbet_kernels.ir.plan import Call, Step
 from rabbet_kernels.ranks import Group
 
 OPS = ("all_reduce", "all_gather", "broadcast")

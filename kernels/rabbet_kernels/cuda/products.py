@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from rabbet_kernels.common.expansion import ceil_div, combine_partials, contiguous
 from rabbet_kernels.cuda.launch import Library
-from rabbet_kernels.dtypes import INTEGERS, LONG_SUM, compute_dtype
-from rabbet_kernels.expansion import ceil_div, combine_partials, contiguous
-from rabbet_kernels.memory import View, merge_axes
-from rabbet_kernels.plan import Call, Loop, Step
+from rabbet_kernels.ir.dtypes import INTEGERS, LONG_SUM, compute_dtype
+from rabbet_kernels.ir.memory import View, merge_axes
+from rabbet_kernels.ir.plan import Call, Loop, Step
 
 _MAX_SIZE = (1 << 31) - 1  # cuBLAS counts in 32 bits.
 _MAX_DEPTH = 16 * LONG_SUM  # cuBLAS does not say in which order it adds.

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from rabbet_kernels.common.device import Arena, Claim, Program, Storage
 from rabbet_kernels.cuda.array import CudaArray, Gpu
 from rabbet_kernels.cuda.driver import Allocation
 from rabbet_kernels.cuda.queue import Queue
-from rabbet_kernels.device import Arena, Claim, Program, Storage
-from rabbet_kernels.dtypes import NUMPY, Array
-from rabbet_kernels.memory import Buffer, padded
-from rabbet_kernels.plan import Plan, Step, walk
+from rabbet_kernels.ir.dtypes import NUMPY, Array
+from rabbet_kernels.ir.memory import Buffer, padded
+from rabbet_kernels.ir.plan import Plan, Step, walk
 
 
 class _Block:

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from rabbet_kernels import reference
+from rabbet_kernels.common.device import note_run
 from rabbet_kernels.cuda.array import Gpu
 from rabbet_kernels.cuda.launch import Launch
 from rabbet_kernels.cuda.nccl import Transfer
 from rabbet_kernels.cuda.products import Gemm
-from rabbet_kernels.device import note_run
-from rabbet_kernels.dtypes import NUMPY, Array
-from rabbet_kernels.memory import Buffer, View
-from rabbet_kernels.plan import Branch, Call, Repeat, Step, walk
+from rabbet_kernels.ir.dtypes import NUMPY, Array
+from rabbet_kernels.ir.memory import Buffer, View
+from rabbet_kernels.ir.plan import Branch, Call, Repeat, Step, walk
 
 
 def _needs_host(step: Step) -> bool:

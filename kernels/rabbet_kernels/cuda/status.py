@@ -12,9 +12,9 @@ import numpy as np
 
 from rabbet_kernels import reference
 from rabbet_kernels.cuda.driver import Driver
-from rabbet_kernels.dtypes import ITEMSIZE, NUMPY
 from rabbet_kernels.errors import BoundsError
-from rabbet_kernels.plan import Call
+from rabbet_kernels.ir.dtypes import ITEMSIZE, NUMPY
+from rabbet_kernels.ir.plan import Call
 
 _NONE_BAD = (1 << 64) - 1
 

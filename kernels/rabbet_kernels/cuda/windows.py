@@ -3,13 +3,19 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+from rabbet_kernels.common.expansion import (
+    by_group,
+    ceil_div,
+    combine_partials,
+    contiguous,
+    is_depthwise,
+)
 from rabbet_kernels.cuda.launch import Launch, Library
 from rabbet_kernels.cuda.products import gemm
-from rabbet_kernels.dtypes import ITEMSIZE, LONG_SUM, compute_dtype
-from rabbet_kernels.expansion import by_group, ceil_div, combine_partials, contiguous, is_depthwise
-from rabbet_kernels.memory import View
-from rabbet_kernels.plan import Call, Loop, Step
-from rabbet_kernels.window import in_three_dimensions, tap_count
+from rabbet_kernels.ir.dtypes import ITEMSIZE, LONG_SUM, compute_dtype
+from rabbet_kernels.ir.memory import View
+from rabbet_kernels.ir.plan import Call, Loop, Step
+from rabbet_kernels.ir.window import in_three_dimensions, tap_count
 
 POOLS = ("average_pool", "average_pool_grad", "max_pool", "max_pool_grad", "max_pool_pick")
 CONVOLUTIONS = ("conv", "conv_input_grad", "conv_kernel_grad")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rabbet_kernels.dtypes import NARROW_FLOATS, NUMPY, Array
+from rabbet_kernels.ir.dtypes import NARROW_FLOATS, NUMPY, Array
 from rabbet_kernels.reference import (
     arrays,
     collectives,

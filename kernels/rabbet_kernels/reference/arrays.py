@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rabbet_kernels.dtypes import LONG_SUM, NAMES, NUMPY, Array, Shape, sum_dtype
+from rabbet_kernels.ir.dtypes import LONG_SUM, NAMES, NUMPY, Array, Shape, sum_dtype
 
 _LONG_PRODUCT = 4 * LONG_SUM  # Up to here, one call of BLAS is quicker and accurate enough.
 

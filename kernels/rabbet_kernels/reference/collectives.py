@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rabbet_kernels import ranks
-from rabbet_kernels.dtypes import Array
+from rabbet_kernels.ir.dtypes import Array
 
 
 def all_reduce(x: Array, *, reducer: str) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rabbet_kernels.dtypes import COMPLEX, INTEGERS, NUMPY, Array, compute_dtype
+from rabbet_kernels.ir.dtypes import COMPLEX, INTEGERS, NUMPY, Array, compute_dtype
 
 _ERF_KNOTS_PER_UNIT = 256
 _ERF_SATURATES_AT = 6

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rabbet_kernels.dtypes import Array
 from rabbet_kernels.errors import BoundsError
+from rabbet_kernels.ir.dtypes import Array
 from rabbet_kernels.reference.arrays import total_type
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rabbet_kernels.dtypes import Array
+from rabbet_kernels.ir.dtypes import Array
 
 _BLOCK = 32  # Below this many rows, splitting a problem costs more than it saves.
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rabbet_kernels.dtypes import Array
+from rabbet_kernels.ir.dtypes import Array
 
 _MULTIPLIERS = np.uint64(0xD2511F53), np.uint64(0xCD9E8D57)
 _KEY_STEPS = np.array([0x9E3779B9, 0xBB67AE85], np.uint32)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from rabbet_kernels.dtypes import NAMES, Array, Shape, reduction_identity
+from rabbet_kernels.ir.dtypes import NAMES, Array, Shape, reduction_identity
+from rabbet_kernels.ir.window import Span, Window, tap_count
 from rabbet_kernels.reference.arrays import matmul, total_type
-from rabbet_kernels.window import Span, Window, tap_count
 
 Region = tuple[slice, ...]
 

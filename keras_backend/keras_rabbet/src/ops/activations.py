@@ -3,7 +3,7 @@
 from typing import Any
 
 import rabbet
-from keras_rabbet.src.conversion import canonical, floating, with_room_to_square
+from keras_rabbet.src.base.conversion import canonical, floating, with_room_to_square
 from rabbet import Tensor, nn, where
 from rabbet.nn.activations import widen
 from rabbet.ops.reductions import positions_along

@@ -8,7 +8,13 @@ import optree
 from keras.src import tree
 
 import rabbet
-from keras_rabbet.src.conversion import check_choice, convert_to_numpy, convert_to_tensor, plain
+from keras_rabbet.src.base.conversion import (
+    check_choice,
+    convert_to_numpy,
+    convert_to_tensor,
+    plain,
+)
+from keras_rabbet.src.ops.stateless import lifted_scope
 from keras_rabbet.src.ops.transforms import (
     associative_scan,
     custom_gradient,
@@ -16,11 +22,10 @@ from keras_rabbet.src.ops.transforms import (
     remat,
     vectorized_map,
 )
-from keras_rabbet.src.stateless import lifted_scope
 from rabbet import Tensor
-from rabbet.control.agreement import as_tensor
-from rabbet.errors import shape_error
+from rabbet.core.errors import shape_error
 from rabbet.ops.searching import combine_at
+from rabbet.transforms.control.agreement import as_tensor
 
 __all__ = [
     "associative_scan",

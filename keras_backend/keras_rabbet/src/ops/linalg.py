@@ -8,7 +8,7 @@ import ml_dtypes
 from keras.src import tree
 
 import rabbet
-from keras_rabbet.src.conversion import (
+from keras_rabbet.src.base.conversion import (
     canonical,
     convert_to_tensor,
     floating,
@@ -16,14 +16,14 @@ from keras_rabbet.src.conversion import (
     with_room_to_square,
 )
 from rabbet import Tensor
-from rabbet.autodiff import push_forward
-from rabbet.dtypes import REAL_OF
-from rabbet.errors import shape_error
-from rabbet.ops import linalg
+from rabbet.core.dtypes import REAL_OF
+from rabbet.core.errors import shape_error
+from rabbet.numerics import linalg
 from rabbet.ops.arguments import check_axes
 from rabbet.ops.elementwise import root
 from rabbet.ops.matrices import adjoint, eye_like
-from rabbet_kernels.dtypes import COMPLEX, compute_dtype
+from rabbet.transforms.autodiff import push_forward
+from rabbet_kernels.ir.dtypes import COMPLEX, compute_dtype
 
 
 def cholesky(a: Any, upper: bool = False) -> Tensor:

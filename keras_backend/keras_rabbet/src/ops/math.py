@@ -3,7 +3,7 @@
 from typing import Any
 
 import rabbet
-from keras_rabbet.src.conversion import (
+from keras_rabbet.src.base.conversion import (
     canonical,
     convert_to_tensor,
     floating,
@@ -12,12 +12,13 @@ from keras_rabbet.src.conversion import (
 )
 from keras_rabbet.src.ops.signals import *  # noqa: F403
 from keras_rabbet.src.ops.signals import as_pair
-from rabbet import Tensor, special
-from rabbet.dtypes import COMPLEX_OF
-from rabbet.errors import shape_error
-from rabbet.ops import linalg, searching
+from rabbet import Tensor
+from rabbet.core.dtypes import COMPLEX_OF
+from rabbet.core.errors import shape_error
+from rabbet.numerics import linalg, special
+from rabbet.ops import searching
 from rabbet.ops.elementwise import root
-from rabbet_kernels.dtypes import compute_dtype, reduction_identity
+from rabbet_kernels.ir.dtypes import compute_dtype, reduction_identity
 
 
 def erf(x: Any) -> Tensor:

@@ -7,7 +7,7 @@ from keras.src.backend import config
 from keras.src.backend.common.standardization import standardize_data_format
 
 import rabbet
-from keras_rabbet.src.conversion import (
+from keras_rabbet.src.base.conversion import (
     canonical,
     convert_to_tensor,
     floating,
@@ -19,7 +19,7 @@ from keras_rabbet.src.ops.activations import *  # noqa: F403
 from keras_rabbet.src.ops.pixels import *  # noqa: F403
 from keras_rabbet.src.parallel.replica import running
 from rabbet import Tensor, nn
-from rabbet.errors import shape_error
+from rabbet.core.errors import shape_error
 from rabbet.nn import ctc
 from rabbet.nn.activations import widen
 from rabbet.nn.labels import label_mask

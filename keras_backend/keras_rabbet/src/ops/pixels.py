@@ -8,9 +8,9 @@ import numpy as np
 from keras.src.backend.common.standardization import standardize_data_format
 
 import rabbet
-from keras_rabbet.src.conversion import canonical, floating
+from keras_rabbet.src.base.conversion import canonical, floating
 from rabbet import Tensor
-from rabbet.errors import shape_error
+from rabbet.core.errors import shape_error
 from rabbet.nn.windows import from_channels_last, per_axis, resolve_window, to_channels_last
 from rabbet.ops.indexing import gather
 

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 import rabbet
-from keras_rabbet.src.conversion import canonical, convert_to_tensor, floating, promote
+from keras_rabbet.src.base.conversion import canonical, convert_to_tensor, floating, promote
 from keras_rabbet.src.ops.numpy import pad
 from rabbet import Tensor
-from rabbet.errors import shape_error
+from rabbet.core.errors import shape_error
 from rabbet.ops import fourier
 from rabbet.ops.arguments import check_axis
 from rabbet.ops.fourier import Pair

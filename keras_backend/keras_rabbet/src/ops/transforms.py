@@ -7,17 +7,19 @@ from keras.src import tree
 from keras.src.backend.common.backend_utils import standardize_argnums
 
 import rabbet
-from keras_rabbet.src.conversion import convert_to_tensor, plain
-from keras_rabbet.src.stateless import lifted_scope
+from keras_rabbet.src.base.conversion import convert_to_tensor, plain
+from keras_rabbet.src.ops.stateless import lifted_scope
 from keras_rabbet.src.variable import Variable
-from rabbet import Tensor, recompute
-from rabbet.autodiff import differentiate
-from rabbet.context import context
-from rabbet.control import associative, batching
-from rabbet.control.staging import Layout, Tensors
-from rabbet.errors import shape_error
+from rabbet import Tensor
+from rabbet.core.context import context
+from rabbet.core.errors import shape_error
+from rabbet.core.primitive import identity
+from rabbet.ops import associative
 from rabbet.ops.arguments import check_axis
-from rabbet.primitive import identity
+from rabbet.transforms import batching
+from rabbet.transforms import remat as recompute
+from rabbet.transforms.autodiff import differentiate
+from rabbet.transforms.control.staging import Layout, Tensors
 
 __all__ = ["associative_scan", "custom_gradient", "grad", "remat", "vectorized_map"]
 

@@ -11,8 +11,8 @@ from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
 
-from keras_rabbet.src.batches import count_samples, first_batch, with_arrays
 from keras_rabbet.src.parallel import job
+from keras_rabbet.src.training.batches import count_samples, first_batch, with_arrays
 from rabbet_kernels.ranks import Group
 
 

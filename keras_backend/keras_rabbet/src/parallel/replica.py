@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 
 import rabbet
 from rabbet import Tensor, distributed
-from rabbet.autodiff import with_gradient
-from rabbet.context import context
+from rabbet.core.context import context
 from rabbet.ops.collectives import all_gather
 from rabbet.ops.indexing import scatter
-from rabbet_kernels.dtypes import FLOATS
+from rabbet.transforms.autodiff import with_gradient
+from rabbet_kernels.ir.dtypes import FLOATS
 from rabbet_kernels.ranks import Proposal
 
 if TYPE_CHECKING:

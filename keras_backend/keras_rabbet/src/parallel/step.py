@@ -7,14 +7,14 @@ import numpy as np
 from keras.src import tree
 from keras.src.trainers.data_adapters.data_adapter_utils import unpack_x_y_sample_weight
 
-from keras_rabbet.src.batches import as_batch, concatenate
-from keras_rabbet.src.conversion import convert_to_tensor
+from keras_rabbet.src.base.conversion import convert_to_tensor
 from keras_rabbet.src.output_spec import compute_output_spec
 from keras_rabbet.src.parallel import job
 from keras_rabbet.src.parallel.dealing import Share, share_out
 from keras_rabbet.src.parallel.replica import Replica, Terms, running
-from keras_rabbet.src.slots import add_slots
-from keras_rabbet.src.step import Step
+from keras_rabbet.src.training.batches import as_batch, concatenate
+from keras_rabbet.src.training.slots import add_slots
+from keras_rabbet.src.training.step import Step
 from rabbet import distributed
 from rabbet_kernels.ranks import Group, Proposal
 

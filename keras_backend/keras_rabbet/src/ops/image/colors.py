@@ -3,10 +3,10 @@
 from typing import Any
 
 import rabbet
-from keras_rabbet.src.conversion import canonical
+from keras_rabbet.src.base.conversion import canonical
 from keras_rabbet.src.ops.image.layout import as_batch
 from rabbet import Tensor, where
-from rabbet.errors import shape_error
+from rabbet.core.errors import shape_error
 
 _LUMA = (0.2989, 0.5870, 0.1140)
 

@@ -3,10 +3,10 @@
 from typing import Any
 
 import rabbet
-from keras_rabbet.src.conversion import convert_to_tensor
+from keras_rabbet.src.base.conversion import convert_to_tensor
 from keras_rabbet.src.ops.image.layout import as_batch
 from rabbet import Tensor
-from rabbet.errors import shape_error
+from rabbet.core.errors import shape_error
 from rabbet.nn.windows import per_axis
 
 

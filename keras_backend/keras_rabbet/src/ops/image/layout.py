@@ -6,9 +6,9 @@ from typing import Any
 from keras.src.backend.common.standardization import standardize_data_format
 
 import rabbet
-from keras_rabbet.src.conversion import canonical, floating
+from keras_rabbet.src.base.conversion import canonical, floating
 from rabbet import Tensor
-from rabbet.errors import shape_error
+from rabbet.core.errors import shape_error
 from rabbet.nn.activations import widen
 from rabbet.nn.windows import from_channels_last, to_channels_last
 

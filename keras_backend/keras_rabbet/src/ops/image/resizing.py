@@ -3,11 +3,11 @@
 from typing import Any
 
 import rabbet
-from keras_rabbet.src.conversion import canonical, check_choice, convert_to_tensor, floating
+from keras_rabbet.src.base.conversion import canonical, check_choice, convert_to_tensor, floating
 from keras_rabbet.src.ops.image.layout import as_batch, as_dtype
 from keras_rabbet.src.ops.numpy import pad
 from rabbet import Tensor
-from rabbet.errors import shape_error
+from rabbet.core.errors import shape_error
 from rabbet.nn import resampling
 from rabbet.nn.activations import widen
 from rabbet.nn.windows import per_axis

@@ -5,14 +5,14 @@ from typing import Any
 
 import rabbet
 from keras_rabbet.src import random
-from keras_rabbet.src.conversion import canonical, check_choice, convert_to_tensor, floating
+from keras_rabbet.src.base.conversion import canonical, check_choice, convert_to_tensor, floating
 from keras_rabbet.src.ops.image.filters import bell, filtered
 from keras_rabbet.src.ops.image.layout import as_batch, as_dtype
 from rabbet import Tensor
-from rabbet.errors import shape_error
+from rabbet.core.errors import shape_error
 from rabbet.nn import resampling
 from rabbet.nn.activations import widen
-from rabbet.ops import linalg
+from rabbet.numerics import linalg
 
 
 def _wide(x: Any) -> Tensor:

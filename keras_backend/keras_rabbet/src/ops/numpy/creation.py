@@ -6,12 +6,19 @@ from typing import Any
 import numpy as np
 
 import rabbet
-from keras_rabbet.src.conversion import canonical, convert_to_tensor, floating, or_floatx, promote
-from rabbet import Tensor, special
-from rabbet.errors import shape_error
+from keras_rabbet.src.base.conversion import (
+    canonical,
+    convert_to_tensor,
+    floating,
+    or_floatx,
+    promote,
+)
+from rabbet import Tensor
+from rabbet.core.errors import shape_error
+from rabbet.numerics import special
 from rabbet.ops import matrices
 from rabbet.ops.reductions import positions_along
-from rabbet_kernels.dtypes import COMPLEX, INTEGERS
+from rabbet_kernels.ir.dtypes import COMPLEX, INTEGERS
 
 
 def array(x: Any, dtype: Any = None) -> Tensor:

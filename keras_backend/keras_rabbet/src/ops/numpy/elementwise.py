@@ -9,7 +9,7 @@ import numpy as np
 from keras.src.backend.common.backend_utils import vectorize_impl
 
 import rabbet
-from keras_rabbet.src.conversion import (
+from keras_rabbet.src.base.conversion import (
     WIDE_INTEGERS,
     canonical,
     convert_to_tensor,
@@ -17,11 +17,12 @@ from keras_rabbet.src.conversion import (
     promote,
 )
 from keras_rabbet.src.ops.transforms import vectorized_map
-from rabbet import Tensor, special
+from rabbet import Tensor
 from rabbet.nn.activations import widen
+from rabbet.numerics import special
 from rabbet.ops import elementwise
 from rabbet.ops.creation import bitcast
-from rabbet_kernels.dtypes import INTEGERS
+from rabbet_kernels.ir.dtypes import INTEGERS
 
 _Op = Callable[..., Tensor]
 

@@ -4,13 +4,13 @@ import math
 from typing import Any
 
 import rabbet
-from keras_rabbet.src.conversion import along, canonical, convert_to_tensor
+from keras_rabbet.src.base.conversion import along, canonical, convert_to_tensor
 from keras_rabbet.src.layer import is_in_embedding
 from rabbet import Tensor
-from rabbet.errors import OutgrownError
+from rabbet.core.errors import OutgrownError
 from rabbet.ops.arguments import as_ints
 from rabbet.ops.indexing import check_index
-from rabbet_kernels.dtypes import compute_dtype
+from rabbet_kernels.ir.dtypes import compute_dtype
 
 
 def take(x: Any, indices: Any, axis: int | None = None) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import rabbet
-from keras_rabbet.src.conversion import (
+from keras_rabbet.src.base.conversion import (
     along,
     canonical,
     check_choice,
@@ -15,10 +15,10 @@ from keras_rabbet.src.conversion import (
     promote,
 )
 from rabbet import Tensor
-from rabbet.errors import shape_error
+from rabbet.core.errors import shape_error
 from rabbet.ops import searching
 from rabbet.ops.arguments import check_axes
-from rabbet_kernels.dtypes import compute_dtype
+from rabbet_kernels.ir.dtypes import compute_dtype
 
 
 def sort(x: Any, axis: int | None = -1) -> Tensor:

@@ -4,12 +4,13 @@ import string
 from typing import Any
 
 import rabbet
-from keras_rabbet.src.conversion import convert_to_tensor, floating, promote
+from keras_rabbet.src.base.conversion import convert_to_tensor, floating, promote
 from rabbet import Tensor
-from rabbet.errors import shape_error
-from rabbet.ops import elementwise, linalg
+from rabbet.core.errors import shape_error
+from rabbet.numerics import linalg
+from rabbet.ops import elementwise
 from rabbet.ops.arguments import check_axes
-from rabbet_kernels.dtypes import compute_dtype
+from rabbet_kernels.ir.dtypes import compute_dtype
 
 
 def _factors(*operands: Any) -> list[Tensor]:

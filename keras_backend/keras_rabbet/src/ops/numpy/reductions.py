@@ -3,12 +3,12 @@
 from typing import Any
 
 import rabbet
-from keras_rabbet.src.conversion import along, canonical, convert_to_tensor, floating
+from keras_rabbet.src.base.conversion import along, canonical, convert_to_tensor, floating
 from keras_rabbet.src.ops.transforms import associative_scan
 from rabbet import Tensor
 from rabbet.nn.activations import widen
 from rabbet.ops.reductions import count
-from rabbet_kernels.dtypes import compute_dtype
+from rabbet_kernels.ir.dtypes import compute_dtype
 
 
 def sum(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:

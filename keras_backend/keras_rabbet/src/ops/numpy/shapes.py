@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 import rabbet
-from keras_rabbet.src.conversion import canonical, convert_to_tensor, or_floatx, promote
+from keras_rabbet.src.base.conversion import canonical, convert_to_tensor, or_floatx, promote
 from rabbet import Tensor
-from rabbet.errors import shape_error
+from rabbet.core.errors import shape_error
 from rabbet.nn.resampling import EDGES
 from rabbet.ops.arguments import as_ints, check_axis
 from rabbet.ops.bits import reinterpret

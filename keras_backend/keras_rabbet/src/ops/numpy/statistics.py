@@ -3,9 +3,9 @@
 from typing import Any
 
 import rabbet
-from keras_rabbet.src.conversion import floating, promote, with_room_to_square
+from keras_rabbet.src.base.conversion import floating, promote, with_room_to_square
 from rabbet import Tensor
-from rabbet.errors import shape_error
+from rabbet.core.errors import shape_error
 from rabbet.nn.activations import widen
 from rabbet.ops import elementwise, matrices
 from rabbet.ops.arguments import check_axes

@@ -1,0 +1,1 @@
+"""Rewrites from a graph to a faster graph with the same results."""

@@ -1,0 +1,1 @@
+"""Tensors, primitives, graphs, traces and the storage of variables: what all else is built on."""

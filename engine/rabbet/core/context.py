@@ -1,0 +1,53 @@
+"""What the current thread is in the middle of: a trace, some tapes, pending writes, a layer."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rabbet.core.state import Frame
+    from rabbet.core.trace import Trace
+    from rabbet.guards.reads import Reads
+    from rabbet.runtime.stopwatch import Stopwatch
+    from rabbet.transforms.tape import Tape
+
+
+class _Context(threading.local):
+    trace: Trace | None = None
+    frame: Frame | None = None
+    tapes: tuple[Tape, ...] = ()
+    place: str | None = None  # "cpu" or "gpu:N", inside a `device` block.
+    runs_ahead: bool = False  # See `devices.running_ahead`.
+    reads: Reads | None = None  # While `jit` traces.
+    # Stands for one loop over batches that runs no code of the user's between its steps.
+    quiet_loop: object = None
+    has_free_sizes: bool = False  # In an export, whose ops must be the same at any size.
+    stopwatch: Stopwatch | None = None
+    layer: str = ""  # The path of the layer that is running, for errors and printed graphs.
+    loss: str = ""  # The name of the loss that is running.
+    handles_gradient: bool = False  # In the forward pass of a custom gradient.
+    variable_readers: tuple[dict[int, Any], ...] = ()  # Each collects the variables that are read.
+
+    @property
+    def is_replayed(self) -> bool:
+        """Whether what runs now will be applied again from a graph, maybe under a later tape."""
+        return any(part.is_replayed for part in (self.trace, *self.tapes) if part is not None)
+
+    @contextlib.contextmanager
+    def using(self, **settings: Any) -> Iterator[None]:
+        previous = {name: getattr(self, name) for name in settings}
+        try:
+            vars(self).update(settings)
+            yield
+        finally:
+            vars(self).update(previous)
+
+    def outside_traces(self) -> contextlib.AbstractContextManager[None]:
+        """Compute real values at once, whatever is being traced."""
+        return self.using(trace=None, frame=None, tapes=())
+
+
+context = _Context()

@@ -1,0 +1,91 @@
+"""Passes that make a graph smaller without changing what it computes or raises."""
+
+import dataclasses
+from collections.abc import Hashable, Iterable, Sequence
+
+from rabbet.core.graph import Graph, Node, Value
+from rabbet.core.primitive import Alias, Collective, Control
+
+
+def simplify(graph: Graph) -> Graph:
+    return remove_dead_nodes(merge_duplicates(graph))
+
+
+def merge_duplicates(graph: Graph) -> Graph:
+    """Drop aliases, and compute equal nodes once."""
+    replacements: dict[Value, Value] = {}
+    constants: dict[Hashable, Value] = {}
+    computed: dict[Hashable, tuple[Value, ...]] = {}
+
+    def resolve(value: Value) -> Value:
+        if value.constant is None:
+            return replacements.get(value, value)
+        content = value.constant.tobytes() if value.constant.size == 1 else id(value.constant)
+        return constants.setdefault((value.shape, value.dtype, content), value)
+
+    nodes = []
+    for node in graph.nodes:
+        inputs = tuple(map(resolve, node.inputs))
+        if isinstance(node.primitive, Alias):
+            replacements.update(zip(node.outputs, inputs))
+            continue
+        key = (node.primitive, inputs, *node.params.items())
+        if key in computed and not isinstance(node.primitive, Collective):
+            replacements.update(zip(node.outputs, computed[key]))
+            continue
+        computed[key] = node.outputs
+        params = node.params
+        if node.subgraphs:
+            params = {**params, "graphs": tuple(map(merge_duplicates, node.subgraphs))}
+        nodes.append(Node(node.primitive, inputs, params, node.outputs, node.layer))
+    return Graph(graph.inputs, tuple(nodes), tuple(map(resolve, graph.outputs)))
+
+
+def remove_dead_nodes(graph: Graph) -> Graph:
+    """Drop the nodes that no output depends on, unless they can raise."""
+    needed = set(graph.outputs)
+    kept = []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.outputs) or node.has_effect:
+            kept.append(_trim(node, needed) if isinstance(node.primitive, Control) else node)
+            needed.update(kept[-1].inputs)
+    return dataclasses.replace(graph, nodes=tuple(reversed(kept)))
+
+
+def _pick(items: Sequence[Value], places: Iterable[int]) -> tuple[Value, ...]:
+    return tuple(items[i] for i in sorted(places))
+
+
+def _places_read(graph: Graph) -> set[int]:
+    read = {*graph.outputs, *(x for node in graph.nodes for x in node.inputs)}
+    return {i for i, value in enumerate(graph.inputs) if value in read}
+
+
+def _trim(node: Node, needed: set[Value]) -> Node:
+    """Drop the unread outputs of a branch or loop, and the work and inputs that only they needed.
+
+    A carry also stays if a turn reads it for anything else that stays.
+    """
+    carried = set(range(node.params.get("carried", 0)))
+    keep = {i for i, value in enumerate(node.outputs) if value in needed}
+    if node.primitive.name == "while_loop":
+        keep |= {0, 1}  # Its flag, and the count of turns that its gradient needs.
+    while True:
+        graphs = [
+            remove_dead_nodes(Graph(g.inputs, g.nodes, _pick(g.outputs, keep)))
+            for g in node.subgraphs
+        ]
+        read = set[int]().union(*map(_places_read, graphs))
+        if read & carried <= keep:
+            break
+        keep |= read & carried
+    read |= keep & carried
+    params = dict(node.params)
+    params["graphs"] = tuple(Graph(_pick(g.inputs, read), g.nodes, g.outputs) for g in graphs)
+    if "carried" in params:
+        params["carried"] = len(keep & carried)
+    if "scanned" in params:
+        params["scanned"] = sum(0 <= i - len(carried) < params["scanned"] for i in read)
+    own = len(node.inputs) - len(graphs[0].inputs)  # The index of a switch.
+    inputs = (*node.inputs[:own], *_pick(node.inputs[own:], read))
+    return node._replace(inputs=inputs, params=params, outputs=_pick(node.outputs, keep))

@@ -1,0 +1,191 @@
+"""`jit`: trace a function once per signature, and run the compiled graph from then on."""
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+
+from rabbet.core.context import context
+from rabbet.core.errors import OutgrownError, TracingError
+from rabbet.core.graph import Graph
+from rabbet.core.state import transaction
+from rabbet.core.tensors import Spec, Tensor
+from rabbet.core.trace import Traced, tracing
+from rabbet.guards.cache import TraceCache
+from rabbet.guards.hooks import Configurable, listening
+from rabbet.guards.reads import Reads
+from rabbet.ops.creation import host_array, tensor
+from rabbet.runtime import devices
+from rabbet.runtime.executors import Runner, make_runner
+from rabbet_kernels.common.device import Storage
+from rabbet_kernels.ir.dtypes import NAMES
+
+_ATTEMPTS = 3  # At a trace during which no other thread changes what it reads.
+_DATA = (Tensor, np.ndarray, np.generic)
+
+
+class _Template(NamedTuple):
+    """A nest without its tensors, which `fill` puts back."""
+
+    structure: Any
+    leaves: list[Any]
+    holes: list[int]
+
+    def fill(self, tensors: Sequence[Any]) -> Any:
+        leaves = list(self.leaves)
+        for position, value in zip(self.holes, tensors):
+            leaves[position] = value
+        return self.structure.unflatten(leaves)
+
+
+def _take_apart(nest: Any, is_data: Callable[[Any], bool]) -> tuple[_Template, list[Any]]:
+    leaves, structure = optree.tree_flatten(nest)
+    holes = [i for i, leaf in enumerate(leaves) if is_data(leaf)]
+    data = [leaves[i] for i in holes]
+    for i in holes:
+        leaves[i] = None
+    return _Template(structure, leaves, holes), data
+
+
+def _is_argument(leaf: Any) -> bool:
+    # pandas and the like count as data. A variable does not: the function may assign to it.
+    return isinstance(leaf, _DATA) or (hasattr(leaf, "__array__") and not _is_result(leaf))
+
+
+def _is_result(leaf: Any) -> bool:
+    return hasattr(leaf, "__rabbet_tensor__")
+
+
+def _as_storage(leaf: Any) -> Storage:
+    """An array on the host is used where it lies, since no executor keeps hold of it."""
+    return host_array(leaf) if isinstance(leaf, np.ndarray) else tensor(leaf).storage
+
+
+def _static_key(leaf: Any) -> Hashable:
+    if leaf is None or isinstance(leaf, bool | int | float | complex | str):
+        return repr(leaf)  # Tells 1 from 1.0 and True, and 0.0 from -0.0.
+    return id(leaf)  # The trace keeps the leaf alive.
+
+
+class _Entry(NamedTuple):
+    run: Runner | None  # None if the function cannot be traced, and runs eagerly.
+    arguments: _Template  # Keeps alive the leaves whose ids are in the key.
+    results: _Template | None
+
+
+@Configurable.register
+class Compiled:
+    """What `jit` returns. Given `on_fallback`, a function that needs its tensors' values runs
+    eagerly, for as long as that holds, and `on_fallback` is told why after the first such run."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        executor: str | None = None,
+        *,
+        name: str | None = None,
+        on_fallback: Callable[[TracingError], None] | None = None,
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._executor, self._on_fallback = function, executor, on_fallback
+        self._entries = TraceCache[_Entry](name or getattr(function, "__name__", "A function"))
+        # Traced code, a Keras model's above all, need not be thread-safe. There is a lock for
+        # each process, since a forked child has lost the thread that may hold its parent's.
+        self._locks: dict[int, threading.RLock] = {}
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if context.frame is not None or context.tapes:
+            # The enclosing trace, tape or transaction has to see each op.
+            return self.run_eagerly(*args, **kwargs)
+
+        arguments, data = _take_apart((args, kwargs), _is_argument)
+        arrays = list(map(_as_storage, data))
+        target = devices.choose(self._executor)
+        key = (
+            target,
+            arguments.structure,
+            *map(_static_key, arguments.leaves),
+            *[(array.shape, array.dtype) for array in arrays],
+        )
+        entry, refusal = self._entries.find(key), None
+        if entry is None:
+            entry, refusal = self._compile(key, arguments, arrays, target)
+        if entry.run is not None and entry.results is not None:
+            try:
+                return entry.results.fill([Tensor.holding(array) for array in entry.run(arrays)])
+            except OutgrownError:
+                if target.gpu and context.runs_ahead:  # The error may be an earlier call's.
+                    raise
+        result = self.run_eagerly(*args, **kwargs)
+        if refusal and self._on_fallback:
+            self._on_fallback(refusal)
+        return result
+
+    def run_eagerly(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Op by op, on the same arguments as a trace would see, and as one transaction."""
+        template, data = _take_apart((args, kwargs), _is_argument)
+        args, kwargs = template.fill([tensor(x) for x in data])
+        with transaction():
+            return self._function(*args, **kwargs)
+
+    def graph(self, *args: Any, **kwargs: Any) -> Graph:
+        """The graph for these arguments, which can be printed. Nothing is run.
+
+        Its inputs are the variables that the function uses, then the arguments. Its outputs are
+        the new values of the variables that it assigns, then the results.
+        """
+        arguments, data = _take_apart((args, kwargs), _is_argument)
+        with context.outside_traces():
+            return self._trace(arguments, [tensor(x).spec for x in data], Reads())[0].graph
+
+    def _compile(
+        self, key: Hashable, arguments: _Template, arrays: Sequence[Storage], target: devices.Target
+    ) -> tuple[_Entry, TracingError | None]:
+        specs = [Spec(array.shape, NAMES[array.dtype]) for array in arrays]
+        with self._locks.setdefault(os.getpid(), threading.RLock()):
+            if entry := self._entries.find(key):
+                return entry, None
+            for _ in range(_ATTEMPTS):
+                reads, refusal, traced, results = Reads(), None, None, None
+                try:
+                    traced, results = self._trace(arguments, specs, reads)
+                except TracingError as error:
+                    if self._on_fallback is None:
+                        raise
+                    refusal = error
+                if not reads.was_disturbed:
+                    break
+            guards = reads.guards()
+            entry = _Entry(traced and make_runner(traced, target), arguments, results)
+            if not reads.was_disturbed:
+                self._entries.add(key, guards, entry)
+            return entry, refusal
+
+    def _trace(
+        self, arguments: _Template, specs: Sequence[Spec], reads: Reads
+    ) -> tuple[Traced, _Template]:
+        with listening(reads), tracing(is_replayed=False) as trace:
+            reads.reach((self._function, *arguments.leaves), "an argument")
+            placeholders = [trace.placeholder(spec) for spec in specs]
+            args, kwargs = arguments.fill(placeholders)
+            results, data = _take_apart(self._function(*args, **kwargs), _is_result)
+            outputs = [tensor(x) for x in data]
+        return trace.finish(placeholders, outputs), results
+
+
+def jit(function: Callable[..., Any], *, executor: str | None = None) -> Compiled:
+    """Compile a function of nested tensors and arrays. It may read and assign variables.
+
+    Python runs once for each combination of shapes, dtypes and other arguments, and again when
+    a Python value that it read has changed. A call that raises has assigned nothing. `executor`
+    overrides `RABBET_EXECUTOR`.
+    """
+    devices.check_executor(executor)
+    return Compiled(function, executor)

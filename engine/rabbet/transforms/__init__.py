@@ -1,0 +1,1 @@
+"""Functions of functions: gradients, branches and loops, mapping and recomputation."""

@@ -1,0 +1,92 @@
+"""Takes apart a gradient that is traced in a branch or a loop's turn.
+
+A lookup's gradient leaves there as positions and rows, so no turn makes one of the table's size.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from rabbet.core.context import context
+from rabbet.core.graph import Node, Value
+from rabbet.core.tensors import Tensor
+from rabbet.ops.indexing import scatter
+from rabbet.ops.shapes import reshape
+from rabbet.transforms.accumulation import Rows, add_rows
+
+
+class Parts(NamedTuple):
+    """A gradient as a sum. With neither part, it is zero."""
+
+    whole: Tensor | None
+    rows: Sequence[Rows]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        found = [x for rows in self.rows for x in (rows.values, rows.positions)]
+        return found if self.whole is None else [self.whole, *found]
+
+    def refilled(self, tensors: Iterator[Tensor]) -> "Parts":
+        """The same sum, of the next ones of `tensors`."""
+        whole = None if self.whole is None else next(tensors)
+        rows = [r._replace(values=next(tensors), positions=next(tensors)) for r in self.rows]
+        return Parts(whole, rows)
+
+    def added_to(self, total: Tensor) -> Tensor:
+        if self.whole is not None:
+            total = self.whole if total.rows == () else total + self.whole
+        return add_rows(total, self.rows)
+
+
+def _is_lookup(node: Node) -> bool:
+    if node.primitive is not scatter or not node.params["add"]:
+        return False
+    return math.prod(node.inputs[2].shape) < math.prod(node.inputs[0].shape)
+
+
+def _is_zero(node: Node) -> bool:
+    constant = node.inputs[0].constant if node.primitive.name == "broadcast_to" else None
+    return constant is not None and not constant.any()
+
+
+def take_apart(grads: Sequence[Tensor]) -> list[Parts]:
+    """The parts of gradients that the current trace has computed."""
+    trace = context.trace
+    assert trace is not None
+    makers = {node.outputs[0]: node for node in trace.nodes if node.outputs}
+
+    def as_tensor(value: Value) -> Tensor:
+        if value.constant is not None:
+            return Tensor.holding(value.constant)
+        return Tensor.standing_for(value, trace)
+
+    def parts_of(grad: Tensor) -> Parts:
+        pending, seen = [trace.value_of(grad)], set[Value]()
+        terms, rows = list[Value](), list[Rows]()
+        while pending:
+            value = pending.pop()
+            node = None if value in seen else makers.get(value)  # Each sum is opened only once.
+            seen.add(value)
+            if node is None:
+                terms.append(value)
+            elif _is_lookup(node):
+                table, positions, values = node.inputs
+                axis = node.params["axis"]
+                rows.append(Rows(table.shape, as_tensor(values), as_tensor(positions), axis))
+                pending.append(table)
+            elif node.primitive.name == "reshape" or (
+                node.primitive.name == "add" and all(x.shape == value.shape for x in node.inputs)
+            ):
+                pending += node.inputs
+            elif not _is_zero(node):
+                terms.append(value)
+        if not terms:
+            return Parts(None, rows)
+        if not rows:
+            return Parts(grad, rows)
+        whole = [reshape(as_tensor(value), grad.shape) for value in terms]
+        return Parts(functools.reduce(operator.add, whole), rows)
+
+    return list(map(parts_of, grads))

@@ -1,0 +1,1 @@
+"""Keras's conventions for values and settings, which the rest of the plug-in shares."""

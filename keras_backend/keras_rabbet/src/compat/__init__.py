@@ -1,0 +1,1 @@
+"""Changes to Keras and KerasHub themselves, where they have no hook."""

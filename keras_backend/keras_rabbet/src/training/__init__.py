@@ -1,0 +1,1 @@
+"""What `fit`, `evaluate` and `predict` are made of: batches, building and steps."""

@@ -1,0 +1,1 @@
+"""The interface of a device, and the code that the CPU and the GPU share."""

@@ -1,0 +1,120 @@
+import numpy as np
+import pytest
+
+import rabbet
+from helpers import assert_close, normal
+from rabbet import nn
+from rabbet.compiler.passes.pool_first import pool_first
+from rabbet.compiler.pipeline import compile_graph
+from rabbet_kernels.cpu.device import CpuDevice
+from rabbet_kernels.ir.plan import walk
+
+
+def plan_of(function, *args, updates=0):
+    return compile_graph(rabbet.jit(function).graph(*args), updates, updates, CpuDevice())
+
+
+def test_an_optimizer_update_is_one_pass_in_place():
+    weight, mean, variance = (rabbet.Variable(normal(30, 7, seed=i)) for i in range(3))
+
+    def adam(grad):
+        mean.assign_add((grad - mean) * 0.1)
+        variance.assign_add((grad * grad - variance) * 0.01)
+        weight.assign_sub(mean / (rabbet.sqrt(variance) + 1e-7))
+
+    plan = plan_of(adam, normal(30, 7), updates=3)
+    assert (len(plan.steps), plan.arena.nbytes) == (1, 0)
+
+
+def test_state_is_written_only_after_the_last_check():
+    v = rabbet.Variable(normal(50))
+
+    def function(ids):
+        v.assign(v * 2)
+        return (v @ v) * v[v[ids].astype("int32")]
+
+    steps = list(walk(plan_of(function, np.arange(3), updates=1).steps))
+    writes = [any(view.buffer.resolve()[0].is_state for view in step.writes) for step in steps]
+    checks = [i for i, step in enumerate(steps) if step.may_fail]
+    assert len(checks) == 2 and writes.index(True) > checks[-1]
+
+
+def test_the_arena_reuses_memory():
+    def function(x, w):
+        for _ in range(20):
+            x = rabbet.tanh(x @ w)
+        return x
+
+    x = normal(64, 32)
+    assert plan_of(function, x, normal(32, 32)).arena.nbytes == 2 * x.nbytes
+
+
+def test_kernels_do_not_depend_on_sizes():
+    def loss(x, w):
+        return rabbet.nn.log_softmax(rabbet.nn.layer_norm(x) @ w).mean()
+
+    def kernels(length):
+        plan = plan_of(rabbet.grad(loss, 1), normal(4, length, 16), normal(16, 10))
+        return {step.kernel for step in walk(plan.steps)}
+
+    assert kernels(9) == kernels(23) == kernels(50)
+
+
+@pytest.mark.parametrize("padding", ["valid", "same"])
+@pytest.mark.parametrize("bias_shape", [(16,), (3, 1, 1, 16), (13, 16)])
+def test_pooling_goes_ahead_of_what_keeps_order(padding, bias_shape, executor):
+    def function(x, kernel, bias):
+        y = nn.relu(nn.conv(x, kernel, padding="same") + bias) - 1
+        shared = nn.relu(x)
+        pooled = [nn.max_pool(z, (3, 2), padding=padding) for z in (y, 1 - x, shared)]
+        return pooled, shared
+
+    args = normal(3, 14, 13, 16), normal(3, 3, 16, 16), normal(*bias_shape)
+    args[0][0, 3, 3, 0] = np.nan
+    assert_close(rabbet.jit(function)(*args), function(*map(rabbet.tensor, args)))
+    nodes = pool_first(rabbet.jit(function).graph(*args)).nodes
+    rows = {node.primitive.name: node.outputs[0].shape[1] for node in reversed(nodes)}
+    is_moved, pooled = bias_shape != (13, 16), 4 if padding == "valid" else 5
+    assert rows["add"] == (pooled if is_moved else 14)
+    assert rows["conv"] == (12 if is_moved and padding == "valid" else 14)
+
+
+@pytest.mark.parametrize("loop", ["while_loop", "scan"])
+def test_a_stacked_cache_is_updated_in_place(loop, executor):
+    def turn(carry):
+        i, cache = carry
+        parts = [rabbet.update(cache[k], [i], cache[1 - k].sum(0) + k) for k in range(2)]
+        return i + 1, rabbet.stack(parts)
+
+    def function(cache):
+        if loop == "scan":
+            return rabbet.scan(lambda carry, _: (turn(carry), carry[0]), (0, cache), length=5)
+        return rabbet.while_loop(lambda carry: carry[0] < 5, turn, (0, cache))
+
+    cache = normal(2, 40, 7)
+    assert_close(rabbet.jit(function)(cache), function(rabbet.tensor(cache)))
+    (repeat,) = (step for step in plan_of(function, cache).steps if step.blocks)
+    assert max(view.size for step in repeat.body for view in step.writes) <= cache[0].size
+
+
+def test_channels_first_images_are_not_transposed_between_convolutions(executor):
+    def function(x, kernel, bias):
+        for _ in range(2):
+            x = nn.relu(nn.conv(x, kernel, data_format="channels_first") + bias)
+        return x.max((2, 3))
+
+    args = normal(2, 5, 9, 8), normal(3, 3, 5, 5), normal(5, 1, 1)
+    assert_close(rabbet.jit(function, executor=executor)(*args), function(*args))
+    loops = [step for step in plan_of(function, *args).steps if step.is_pointwise]
+    images = [view for step in loops for view in (*step.reads, *step.writes) if view.size > 200]
+    assert images
+    assert all(view.is_contiguous or view.is_broadcast for view in images)
+
+
+def test_attention_scores_from_einsum_need_no_copy():
+    def scores(key, query):
+        return rabbet.einsum("aecd,abcd->acbe", key, query)
+
+    key, query = normal(2, 5, 3, 4), normal(2, 6, 3, 4)
+    assert_close(scores(key, query), np.einsum("aecd,abcd->acbe", key, query))
+    assert [step.kernel.name for step in plan_of(scores, key, query).steps] == ["contract"]

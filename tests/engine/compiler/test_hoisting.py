@@ -1,0 +1,87 @@
+"""A step leaves a loop only together with all that it reads."""
+
+import pytest
+
+import rabbet
+from helpers import assert_close, exact, normal
+from rabbet import nn
+from rabbet.compiler.pipeline import compile_graph
+from rabbet.runtime import devices
+from rabbet_kernels.ir.plan import Repeat, walk
+
+
+def repeated(turn, start, times=3):
+    return rabbet.scan(lambda c, _: (turn(c), ()), start, rabbet.arange(times))[0]
+
+
+def plain(c, w):
+    return repeated(lambda c: c @ w, c)
+
+
+def nested(c, w):
+    return repeated(lambda c: repeated(lambda c: c @ w, c, 2), c, 2)
+
+
+def changed_by_the_outer_loop(c, w):
+    def outer(c):
+        scaled = w * rabbet.tanh(c[0, 0])
+        return repeated(lambda c: c @ scaled, c, 2) + 1
+
+    return repeated(outer, c)
+
+
+def in_a_branch(c, w):
+    return repeated(lambda c: rabbet.cond(c[0, 0] > 0, lambda: -abs(c @ w), lambda: abs(c)), c)
+
+
+def made_in_the_body(c, w):
+    return repeated(lambda c: c @ (w - w.mean(0) / 2).T, c)
+
+
+def also_an_output(c, w):
+    def turn(c, _):
+        halved = w / 2
+        return c @ halved, halved
+
+    return rabbet.scan(turn, c, rabbet.arange(3))
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [plain, nested, changed_by_the_outer_loop, in_a_branch, made_in_the_body, also_an_output],
+)
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float64", 1e-12), ("float32", 1e-4), ("float16", 1e-2)]
+)
+def test_a_loop_multiplies_by_a_broadcast_matrix(loop, dtype, tolerance):
+    def function(c, v):
+        return loop(c, rabbet.broadcast_to(v, (512, 512)))
+
+    compiled = rabbet.jit(function, executor="c")
+    for seed in range(2):  # The second run must not find what the first has left behind.
+        c, v = abs(normal(2, 512, seed=seed)), abs(normal(512, seed=seed)) / 512
+        arguments = exact(c.astype(dtype)), exact(v.astype(dtype))
+        assert_close(compiled(*arguments), function(*arguments), tolerance)
+
+
+def test_a_sum_starts_afresh_and_a_padded_input_is_copied_on_every_turn(executor):
+    def function(x, kernel):
+        def turn(x):
+            y = nn.conv(x, kernel[::-1], padding="same")
+            return y / abs(y).sum((1, 2), keepdims=True) + kernel.sum()
+
+        return repeated(turn, x)
+
+    x, kernel = exact(normal(2, 16, 16, 16)), exact(normal(3, 3, 16, 16))
+    assert_close(rabbet.jit(function)(x, kernel), function(x, kernel))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_weight_is_widened_and_packed_outside_nested_loops(dtype):
+    arguments = [rabbet.tensor(normal(*shape), dtype) for shape in ((4, 70), (70, 70))]
+    plan = compile_graph(rabbet.jit(nested).graph(*arguments), 0, 0, devices.cpu())
+    (outer,) = (step for step in plan.steps if isinstance(step, Repeat))
+    inside = list(walk(outer.body))
+    assert max(view.size for step in inside for view in step.writes) == 4 * 70
+    (product,) = (s for s in inside if not s.blocks and s.kernel.name == "contract")
+    assert len(product.reads[1].shape) == 3
