@@ -29,7 +29,7 @@ def initialize() -> None:
     """
     if ranks.group:
         return
-    group = ranks.group = ranks.Group()
+    group = ranks.join()
     host, cores = socket.gethostname(), allowed_cores()
     places = group.exchange("initialize", (host, cores))
     local_rank = sum(other == host for other, _ in places[: group.rank])

@@ -10,7 +10,7 @@ from typing import Any
 
 from keras_rabbet.reports import Report, Table
 from keras_rabbet.src.training.batches import as_batch
-from keras_rabbet.src.training.step import Step
+from keras_rabbet.src.training.step_function import StepFunction
 from rabbet.runtime import devices
 from rabbet.runtime.stopwatch import Timing, measure
 from rabbet_kernels.ir.plan import Work
@@ -64,7 +64,7 @@ def profile(
     if y is not None:
         model._assert_compile_called("profile")
         model._build_on(batch, "train")
-    step = Step(model, "predict_step" if y is None else "train_step", list).compiled
+    step = StepFunction(model, "predict_step" if y is None else "train_step", list).compiled
     timings, seconds, python_seconds, arena_bytes = measure(lambda: step(batch))
     if trace is not None:
         Path(trace).write_text(json.dumps({"traceEvents": _chrome_events(timings)}), "utf-8")

@@ -14,7 +14,7 @@ import pickle
 import sys
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -195,3 +195,20 @@ def _judge(ballots: list[_Ballot]) -> Exception:
 
 
 group: Group | None = None  # Until `rabbet.distributed.initialize`, this process is alone.
+_awaiting_join: list[Callable[[], None]] = []
+
+
+def join() -> Group:
+    global group
+    group = Group()
+    while _awaiting_join:
+        _awaiting_join.pop(0)()
+    return group
+
+
+def when_joined(callback: Callable[[], None]) -> None:
+    """Call it when this process joins a job, or now if it already has."""
+    if group:
+        callback()
+    else:
+        _awaiting_join.append(callback)

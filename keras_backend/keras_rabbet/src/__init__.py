@@ -3,13 +3,11 @@
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.name_scope import name_scope
 
-from keras_rabbet.src import distribution_lib, ops, random, rnn
-from keras_rabbet.src.compat import patches
+# Keras imports `layer` itself later, but would ignore an error in it.
+from keras_rabbet.src import distribution_lib, layer, ops, random, rnn  # noqa: F401
 from keras_rabbet.src.distribution_lib import device_scope
 from keras_rabbet.src.output_spec import compute_output_spec
 from keras_rabbet.src.variable import Variable
-
-patches.allow_64_bits()
 
 # True would send every batch's callbacks to a thread pool, which costs more than a small step.
 IS_THREAD_SAFE = False

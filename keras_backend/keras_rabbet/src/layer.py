@@ -1,40 +1,12 @@
 """The first base class of every Keras layer."""
 
-import contextlib
-import importlib
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import keras.src
-
 from keras_rabbet.src.base import settings
-from keras_rabbet.src.compat import patches
+from keras_rabbet.src.base.layer_context import layer_context
 from rabbet.core.context import context
 from rabbet.guards.hooks import Announcing
-
-
-class _Running(threading.local):
-    layer: Any = None
-    observer: Callable[..., None] | None = None
-
-
-# For ops whose meaning depends on the layer that calls them.
-running = _Running()
-
-
-def is_in_embedding() -> bool:
-    return running.layer is not None and isinstance(running.layer, keras.src.layers.Embedding)
-
-
-@contextlib.contextmanager
-def observing(observer: Callable[..., None]) -> Iterator[None]:
-    """Call `observer(layer, args, kwargs, result)` after each layer."""
-    outer, running.observer = running.observer, observer
-    try:
-        yield
-    finally:
-        running.observer = outer
 
 
 class _PerCall:
@@ -68,22 +40,16 @@ class BackendLayer(Announcing):
     _dropout_mask, _recurrent_dropout_mask = _PerCall(lambda: None), _PerCall(lambda: None)
     _unguarded = frozenset({"_called", "_parent_path"})
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        patches.amend(cls)
-        if cls.__module__.startswith("keras_hub."):  # Only by then has all of Keras loaded.
-            importlib.import_module("keras_rabbet.src.compat.hub").amend(cls)
-
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        outer = running.layer, context.layer
-        if running.layer is None:
+        outer = layer_context.layer, context.layer
+        if layer_context.layer is None:
             settings.guard_config()
         settings.guard_graph(self)
-        running.layer, context.layer = self, self.path or self.name
+        layer_context.layer, context.layer = self, self.path or self.name
         try:
             result = super().__call__(*args, **kwargs)  # type: ignore[misc]
-            if running.observer:
-                running.observer(self, args, kwargs, result)
+            if layer_context.observer:
+                layer_context.observer(self, args, kwargs, result)
             return result
         finally:
-            running.layer, context.layer = outer
+            layer_context.layer, context.layer = outer

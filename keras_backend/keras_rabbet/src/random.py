@@ -6,8 +6,8 @@ from keras.src.random.seed_generator import SeedGenerator, draw_seed, make_defau
 
 import rabbet
 from keras_rabbet.src.base.conversion import convert_to_tensor, floating, or_floatx
+from keras_rabbet.src.base.replica_context import replica_context
 from keras_rabbet.src.base.settings import guard_global_generator
-from keras_rabbet.src.parallel.replica import running
 from rabbet import Tensor
 from rabbet.numerics import random
 from rabbet.ops.arguments import as_shape
@@ -25,9 +25,9 @@ def _key(seed: Any) -> Tensor:
     if seed is None:
         guard_global_generator()
     key = rabbet.cast(seed if isinstance(seed, Tensor) else draw_seed(seed), seed_dtype())
-    if running.rank and (seed is None or isinstance(seed, SeedGenerator)):
+    if replica_context.rank and (seed is None or isinstance(seed, SeedGenerator)):
         # Ranks share their seeds' states, so that a checkpoint serves any number of them.
-        return key ^ rabbet.tensor([running.rank * _GOLDEN_RATIO % 2**32, 0], seed_dtype())
+        return key ^ rabbet.tensor([replica_context.rank * _GOLDEN_RATIO % 2**32, 0], seed_dtype())
     return key
 
 

@@ -11,7 +11,7 @@ from keras.src import tree
 
 import rabbet
 from keras_rabbet.src.base.conversion import convert_to_tensor, plain
-from keras_rabbet.src.layer import running
+from keras_rabbet.src.base.layer_context import layer_context
 from keras_rabbet.src.ops.core import scan
 from rabbet import Tensor, nn
 
@@ -100,7 +100,7 @@ def rnn(
     if go_backwards:
         sequences = tree.map_structure(lambda x: x[::-1], sequences, none_is_leaf=False)
     first = tree.flatten(sequences)[0]
-    is_unrolled = unroll and len(first) > 0 and not _is_built_in(running.layer)
+    is_unrolled = unroll and len(first) > 0 and not _is_built_in(layer_context.layer)
     carry = [convert_to_tensor(x) for x in tree.flatten(initial_states)]
     if is_unrolled:
         keeps_all = return_all_outputs or mask is not None
@@ -124,7 +124,7 @@ def _fused_result(outputs: Tensor, states: list[Tensor], mask: Any, go_backwards
         return states[0], outputs, states
     mask = mask[:, ::-1] if go_backwards else mask
     # Keras does not pass this setting on to the fused loops.
-    if not getattr(running.layer, "zero_output_for_mask", False):
+    if not getattr(layer_context.layer, "zero_output_for_mask", False):
         mask = rabbet.cumsum(mask, 1) > 0  # Until a real step, there is no output to repeat.
     last = rabbet.where(mask[:, -1:].any(1, keepdims=True), states[0], 0)
     return last, rabbet.where(mask[..., None], outputs, 0), states

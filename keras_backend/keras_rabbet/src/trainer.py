@@ -22,17 +22,20 @@ from keras.src.utils.python_utils import pythonify_logs
 from keras.src.utils.traceback_utils import filter_traceback
 
 import rabbet
+from keras_rabbet.src.base.replica_context import replica_context
+from keras_rabbet.src.compat import patches
 from keras_rabbet.src.ops.transforms import gradients_of
 from keras_rabbet.src.parallel import job
 from keras_rabbet.src.parallel.dealing import Dealer
-from keras_rabbet.src.parallel.replica import running
-from keras_rabbet.src.parallel.step import ParallelStep
+from keras_rabbet.src.parallel.step_function import ParallelStepFunction
 from keras_rabbet.src.training import building, slots
 from keras_rabbet.src.training.batches import concatenate, count_samples, first_batch, with_arrays
-from keras_rabbet.src.training.step import Step
+from keras_rabbet.src.training.step_function import StepFunction
 from keras_rabbet.src.variable import restoring
 from rabbet.core.context import context
 from rabbet.runtime.devices import running_ahead
+
+patches.install()  # Of the modules that Keras must load, this is the last.
 
 Logs = dict[str, Any]
 
@@ -80,8 +83,8 @@ class Trainer(BaseTrainer):
 
         def objective() -> tuple[Any, Any]:
             y_pred, loss = self._forward_with_loss(x, y, sample_weight, training=True)
-            if running.replica and rabbet.tensor(loss).shape:  # Unreduced, it counts as its sum.
-                loss = running.replica.total(rabbet.sum(loss))
+            if (replica := replica_context.replica) and rabbet.tensor(loss).shape:
+                loss = replica.total(rabbet.sum(loss))  # Unreduced, it counts as its sum.
             return loss if self.optimizer is None else self.optimizer.scale_loss(loss), y_pred
 
         weights = self.trainable_weights
@@ -112,9 +115,13 @@ class Trainer(BaseTrainer):
         return y_pred, loss
 
     def _make_function(self, mode: str, force: bool, merge: Callable[[list[Any]], Any]) -> Any:
-        name, kind = f"{mode}_function", ParallelStep if job.current() else Step
+        name, kind = f"{mode}_function", ParallelStepFunction if job.current() else StepFunction
         function = getattr(self, name)
-        if force or function is None or (type(function) is Step and kind is not Step):
+        if (
+            force
+            or function is None
+            or (type(function) is StepFunction and kind is not StepFunction)
+        ):
             setattr(self, name, kind(self, f"{mode}_step", merge))
         return getattr(self, name)
 

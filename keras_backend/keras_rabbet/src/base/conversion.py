@@ -10,7 +10,7 @@ from keras.src.backend.common import dtypes
 
 import rabbet
 from keras_rabbet.src.base.inputs import dense, noting_source
-from keras_rabbet.src.layer import is_in_embedding
+from keras_rabbet.src.base.layer_context import is_in_embedding
 from rabbet import Tensor
 from rabbet.ops.creation import are_float32, as_numbers
 from rabbet.runtime.exchange import is_on_a_gpu

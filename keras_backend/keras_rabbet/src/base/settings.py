@@ -8,22 +8,8 @@ from keras.src.backend.common import global_state
 from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
 
 from rabbet.core.context import context
-from rabbet.guards.hooks import Configurable
 
 _CONFIG = ("_EPSILON", "_FLOATX", "_IMAGE_DATA_FORMAT", "_X64_MODE")
-
-
-def register_classes() -> None:
-    """Keras holds these in private attributes, where guards do not look for a library's objects."""
-    from keras.src.constraints import Constraint
-    from keras.src.losses import Loss
-    from keras.src.metrics import Metric
-    from keras.src.optimizers import Optimizer
-    from keras.src.optimizers.schedules.learning_rate_schedule import LearningRateSchedule
-    from keras.src.regularizers import Regularizer
-
-    for kind in (Constraint, LearningRateSchedule, Loss, Metric, Optimizer, Regularizer):
-        Configurable.register(kind)
 
 
 def guard_config() -> None:

@@ -1,5 +1,6 @@
 """`Model.export`."""
 
+import functools
 import importlib.util
 from typing import Any
 
@@ -10,6 +11,7 @@ from keras.src.utils import io_utils
 import rabbet
 from keras_rabbet.src.base.conversion import convert_to_tensor, plain
 from keras_rabbet.src.base.files import replacing
+from keras_rabbet.src.compat.patching import Method
 from rabbet.export.onnx.sampling import Input
 
 _KERAS_FORMATS = ("tf_saved_model", "xla_saved_model", "openvino", "litert", "torch")
@@ -25,7 +27,7 @@ def _input(position: int, path: tuple[Any, ...], x: Any) -> Input:
     return Input(_name(spec.name, path, "input", position), tuple(spec.shape), spec.dtype)
 
 
-def export(
+def _export(
     model: Any,
     filepath: Any,
     format: str = "tf_saved_model",
@@ -69,3 +71,8 @@ def export(
         draft.write_bytes(proto.SerializeToString())
     if verbose or verbose is None:
         io_utils.print_msg(f"Saved artifact at '{filepath}'.")
+
+
+def with_own_exporter(original: Method) -> Method:
+    """Keeps only the original's signature and documentation."""
+    return functools.wraps(original)(_export)

@@ -1,15 +1,14 @@
-"""Bridges the places where KerasHub asks for the backend's name, and has no case for a plug-in."""
+"""Replacements for the parts of KerasHub that have a case for each backend but a plug-in."""
 
-import sys
 from typing import Any
 
 import keras
 
 import rabbet
-from keras_rabbet.src.training.step import Step
+from keras_rabbet.src.training.step_function import StepFunction
 
 
-class GenerateStep(Step):
+class GenerateFunction(StepFunction):
     """KerasHub's `generate_function`."""
 
     def __init__(self, model: Any) -> None:
@@ -23,15 +22,14 @@ class GenerateStep(Step):
         return self._model.generate_step(*args, **kwargs)
 
 
-def _make_generate_function(model: Any) -> Any:
-    """KerasHub's own would run `generate_step`, and so the whole decoding loop, eagerly."""
+def make_generate_function(model: Any) -> Any:
     if model.generate_function is None:
-        model.generate_function = GenerateStep(model)
+        model.generate_function = GenerateFunction(model)
     return model.generate_function
 
 
-def _interpolate(x: Any, size: Any, data_format: str | None = None) -> rabbet.Tensor:
-    """Bilinear resizing that keeps the corners where they are, which DepthAnything needs."""
+def interpolate(x: Any, size: Any, data_format: str | None = None) -> rabbet.Tensor:
+    """Bilinear resizing that keeps the corners where they are."""
     is_last = (data_format or keras.config.image_data_format()) == "channels_last"
     x = rabbet.tensor(x)
     for axis, new in enumerate(size, 1 if is_last else 2):
@@ -40,12 +38,3 @@ def _interpolate(x: Any, size: Any, data_format: str | None = None) -> rabbet.Te
         weights = rabbet.maximum(1 - abs(rabbet.arange(old)[:, None] - places), 0)
         x = rabbet.moveaxis(rabbet.moveaxis(x, axis, -1) @ weights.astype(x.dtype), -1, axis)
     return x
-
-
-def amend(layer_class: Any) -> None:
-    """Called as each of KerasHub's layer classes is defined."""
-    if "make_generate_function" in vars(layer_class):
-        layer_class.make_generate_function = _make_generate_function
-    module: Any = sys.modules[layer_class.__module__]
-    if ".depth_anything." in module.__name__ and hasattr(module, "interpolate"):
-        module.interpolate = _interpolate

@@ -15,9 +15,9 @@ from keras_rabbet.src.base.conversion import (
     promote,
     with_room_to_square,
 )
+from keras_rabbet.src.base.replica_context import replica_context
 from keras_rabbet.src.ops.activations import *  # noqa: F403
 from keras_rabbet.src.ops.pixels import *  # noqa: F403
-from keras_rabbet.src.parallel.replica import running
 from rabbet import Tensor, nn
 from rabbet.core.errors import shape_error
 from rabbet.nn import ctc
@@ -201,8 +201,8 @@ def moments(
 ) -> tuple[Tensor, Tensor]:
     x = floating(x)
     mean, variance = nn.moments(x, axes, keepdims)
-    if synchronized and running.replica:
-        mean, variance = running.replica.moments(mean, variance, x.size // max(mean.size, 1))
+    if synchronized and (replica := replica_context.replica):
+        mean, variance = replica.moments(mean, variance, x.size // max(mean.size, 1))
     # Keras keeps a variance that overflows float16 at the largest finite value.
     return mean, rabbet.minimum(variance, 65504) if variance.dtype == "float16" else variance
 

@@ -4,15 +4,13 @@ The global objective is the mean of the ranks' objectives, weighted by their sam
 differentiates its own as if it were alone, and the weights come in when gradients are combined.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
-import threading
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import rabbet
+from keras_rabbet.src.variable import Variable
 from rabbet import Tensor, distributed
 from rabbet.core.context import context
 from rabbet.ops.collectives import all_gather
@@ -21,21 +19,10 @@ from rabbet.transforms.autodiff import with_gradient
 from rabbet_kernels.ir.dtypes import FLOATS
 from rabbet_kernels.ranks import Proposal
 
-if TYPE_CHECKING:
-    from keras_rabbet.src.variable import Variable
-
 # What the ranks have agreed to send, since their batches may use different parts of the model.
 # Keys are a kind and a variable's place in the model. For "rows", the value is how many rows of its
 # gradient each sends, or infinity for all. "state" is 1 for a variable that the step changes.
 Terms = dict[tuple[str, int], float]
-
-
-class _Running(threading.local):
-    replica: Replica | None = None  # During a training or test step.
-    rank = 0  # During any step.
-
-
-running = _Running()
 
 
 class Replica:

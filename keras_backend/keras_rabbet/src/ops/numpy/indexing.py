@@ -5,7 +5,7 @@ from typing import Any
 
 import rabbet
 from keras_rabbet.src.base.conversion import along, canonical, convert_to_tensor
-from keras_rabbet.src.layer import is_in_embedding
+from keras_rabbet.src.base.layer_context import is_in_embedding
 from rabbet import Tensor
 from rabbet.core.errors import OutgrownError
 from rabbet.ops.arguments import as_ints

@@ -8,18 +8,19 @@ from keras.src import tree
 from keras.src.trainers.data_adapters.data_adapter_utils import unpack_x_y_sample_weight
 
 from keras_rabbet.src.base.conversion import convert_to_tensor
+from keras_rabbet.src.base.replica_context import replica_context
 from keras_rabbet.src.output_spec import compute_output_spec
 from keras_rabbet.src.parallel import job
 from keras_rabbet.src.parallel.dealing import Share, share_out
-from keras_rabbet.src.parallel.replica import Replica, Terms, running
+from keras_rabbet.src.parallel.replica import Replica, Terms
 from keras_rabbet.src.training.batches import as_batch, concatenate
 from keras_rabbet.src.training.slots import add_slots
-from keras_rabbet.src.training.step import Step
+from keras_rabbet.src.training.step_function import StepFunction
 from rabbet import distributed
 from rabbet_kernels.ranks import Group, Proposal
 
 
-class ParallelStep(Step):
+class ParallelStepFunction(StepFunction):
     """A rank whose trace needs new terms, or has built a layer, stops the others before they have
     written anything. All then adopt the change, and take the step again."""
 
@@ -59,11 +60,11 @@ class ParallelStep(Step):
         if counts is None:
             return super()._apply(batch)
         replica = None if self._is_predicting else Replica(self._model, counts, self._terms)
-        running.replica, running.rank = replica, distributed.rank()
+        replica_context.replica, replica_context.rank = replica, distributed.rank()
         try:
             result = super()._apply(batch)
         finally:
-            running.replica, running.rank = None, 0
+            replica_context.replica, replica_context.rank = None, 0
         if not job.is_aligned(self._model):
             raise Proposal(None)
         return replica.finish(result) if replica else result

@@ -4,6 +4,13 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from keras.src.constraints import Constraint
+from keras.src.losses import Loss
+from keras.src.metrics import Metric
+from keras.src.optimizers import Optimizer
+from keras.src.optimizers.schedules.learning_rate_schedule import LearningRateSchedule
+from keras.src.regularizers import Regularizer
+
 import rabbet
 from keras_rabbet.src.base.conversion import plain
 from keras_rabbet.src.training.batches import as_batch
@@ -11,10 +18,15 @@ from keras_rabbet.src.training.building import note_if_built
 from keras_rabbet.src.training.slots import add_slots
 from rabbet.core.state import transaction
 from rabbet.guards.facts import Edits
+from rabbet.guards.hooks import Configurable
 from rabbet.runtime.jit import Compiled
 
+# Keras holds these in private attributes, where guards do not look for a library's objects.
+for _kind in (Constraint, LearningRateSchedule, Loss, Metric, Optimizer, Regularizer):
+    Configurable.register(_kind)
 
-class Step:
+
+class StepFunction:
     """Keras's `train_function`, `test_function` or `predict_function`."""
 
     _unguarded = frozenset({"_model", "_method", "_apply"})  # They never change.
