@@ -34,7 +34,7 @@ def test_a_renamed_target_is_noticed(patch, monkeypatch):
     with pytest.warns(RuntimeWarning) as caught:
         apply_patches([patch])
     assert patch.target in str(caught[0].message) and patch.reason in str(caught[0].message)
-    assert not hasattr(owner, name)
+    assert name not in dir(owner)
 
 
 @pytest.fixture
