@@ -17,7 +17,7 @@ keras.distribution.initialize()
 keras.distribution.set_distribution(keras.distribution.DataParallel())
 keras.utils.set_random_seed(0)
 
-digits = load_digits()  # Every rank loads all of it, and is dealt its batches.
+digits = load_digits()  # Every rank loads all of it, and trains on its own shard.
 images, labels = digits.images[..., None] / 16, digits.target
 
 model = keras.Sequential(

@@ -306,7 +306,7 @@ CASES = {
         partial(oracles.conv_transpose_uncropped, strides=[2], dilation=[1]),
         [SEQUENCE, normal(3, 2, 3)],
     ),
-    # One process is a job of one rank. tests/parallel has larger ones.
+    # One process is a job of one rank. tests/keras_backend/parallel has larger ones.
     "all_reduce": Case(partial(rb.distributed.all_reduce, op="max"), np.copy, [A]),
     "all_gather": Case(collectives.all_gather, lambda x: x[None], [A]),
     "broadcast": Case(rb.distributed.broadcast, np.copy, [A]),

@@ -19,7 +19,7 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(f"keras_rabbet.{_HOMES[name]}"), name)
 
 
-class _Choice:
+class _BackendOverride:
     """Sits among Python's import finders until Keras reads its settings, and then has the last
     word. Ported scripts often set `KERAS_BACKEND` themselves, after `activate` has run."""
 
@@ -43,8 +43,8 @@ def activate() -> None:
         # An import that failed, say for want of TensorFlow, leaves parts with that choice in them.
         for name in [name for name in sys.modules if name.startswith("keras.")]:
             del sys.modules[name]
-        if _Choice not in sys.meta_path:
-            sys.meta_path.insert(0, _Choice)
+        if _BackendOverride not in sys.meta_path:
+            sys.meta_path.insert(0, _BackendOverride)
     elif (backend := sys.modules["keras.src.backend.config"].backend()) != "rabbet":
         raise RuntimeError(
             f"Keras is already running on the '{backend}' backend, and cannot switch. "

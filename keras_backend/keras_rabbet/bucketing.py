@@ -71,7 +71,7 @@ class BucketedDataset(keras.utils.PyDataset):
         self._batch_size, self._padding_value = batch_size, padding_value
         seed = np.random.randint(2**31) if seed is None and shuffle else seed
         self._shuffler = np.random.default_rng(seed) if shuffle else None
-        self._deal()
+        self._form_batches()
 
     def _checked(self, labels: Any, per_step: bool | None) -> Array | list[Array]:
         """A list if there is a label for each step."""
@@ -92,7 +92,7 @@ class BucketedDataset(keras.utils.PyDataset):
             raise ValueError(f"sequences[{i}] has {steps} steps, but labels[{i}] is {shapes[i]}.")
         return _as_arrays("labels", labels)
 
-    def _deal(self) -> None:
+    def _form_batches(self) -> None:
         permute = np.arange if self._shuffler is None else self._shuffler.permutation
         order = permute(len(self._buckets))
         order = order[np.argsort(self._buckets[order], kind="stable")]
@@ -105,7 +105,7 @@ class BucketedDataset(keras.utils.PyDataset):
 
     def on_epoch_begin(self) -> None:
         # Not at the end, when `restore_order` has yet to see the order.
-        self._deal()
+        self._form_batches()
 
     def __len__(self) -> int:
         return len(self._batches)

@@ -20,8 +20,8 @@ _NO_LAYER = "(loss, metrics, optimizer)"
 
 def _table(title: str, timings: Sequence[Timing], name_of: Callable[[Work], str]) -> Table:
     sums = collections.defaultdict[str, list[float]](lambda: [0, 0, 0, 0])
-    for work, seconds, turns in timings:
-        own = seconds, work.flops * turns, work.nbytes * turns, turns
+    for work, seconds, iterations in timings:
+        own = seconds, work.flops * iterations, work.nbytes * iterations, iterations
         sums[name_of(work)] = [a + b for a, b in zip(sums[name_of(work)], own)]
     total = sum(timing.seconds for timing in timings)
     rows = [
@@ -39,15 +39,20 @@ def _table(title: str, timings: Sequence[Timing], name_of: Callable[[Work], str]
 
 
 def _chrome_events(timings: Sequence[Timing]) -> list[dict[str, Any]]:
-    """End to end. All turns of a loop's kernel are one event."""
+    """End to end. All iterations of a loop's kernel are one event."""
     starts = itertools.accumulate((timing.seconds for timing in timings), initial=0.0)
     return [
         {
             **{"name": work.kernel, "cat": work.layer or _NO_LAYER, "ph": "X", "pid": 0, "tid": 0},
             **{"ts": 1e6 * start, "dur": 1e6 * seconds},
-            "args": {"layer": work.layer, "flops": work.flops, "bytes": work.nbytes, "runs": turns},
+            "args": {
+                "layer": work.layer,
+                "flops": work.flops,
+                "bytes": work.nbytes,
+                "runs": iterations,
+            },
         }
-        for start, (work, seconds, turns) in zip(starts, timings)
+        for start, (work, seconds, iterations) in zip(starts, timings)
     ]
 
 

@@ -1,7 +1,8 @@
 """The processes of an MPI job, and how they stay in step.
 
-Before any data moves, the ranks vote: each says what it has come to do. A rank that has failed or
-is ending says so instead. Unless all say the same, all raise, so none is left waiting.
+Each collective starts with a barrier, at which every rank reports the operation that it is about
+to run, or the error that it has met. Unless all report the same operation, all raise, so none is
+left waiting.
 """
 
 from __future__ import annotations
@@ -22,20 +23,22 @@ import numpy as np
 from rabbet_kernels.ir.dtypes import Array, Shape
 
 _LAUNCHER_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-_PATIENCE = 0.05  # Seconds for which a rank polls for a vote, before it naps between polls.
+_SPIN_SECONDS = 0.05  # A rank spins at a barrier for this long, and then sleeps between polls.
 MAX_MESSAGE_BYTES = 1 << 30  # Open MPI counts in 32 bits, so more travels in pieces.
 _LEAVING = "the end of its program"
 
 
-class Proposal(Exception):
-    """Asks all ranks to drop what they are doing and start again on new terms. Each then gets a
-    `Proposal` with the arguments of all that were raised."""
+class Retry(Exception):
+    """Asks all ranks to abandon what they are doing and try again. Each then gets a `Retry` with
+    the arguments of all that were raised, which say what must change first."""
 
 
-class _Ballot(NamedTuple):
+class _Arrival(NamedTuple):
+    """What one rank reports at a barrier."""
+
     purpose: str
     error: Exception | None = None
-    is_echo: bool = False  # The rank was only repeating another's work, and so its error too.
+    is_duplicate: bool = False  # The rank ran on a copy of another's data, so its error is a copy.
 
 
 def launched_ranks() -> int:
@@ -44,7 +47,7 @@ def launched_ranks() -> int:
 
 
 def _for_other_ranks(error: Exception, rank: int) -> Exception:
-    if isinstance(error, Proposal):
+    if isinstance(error, Retry):
         return error
     try:
         copy: Exception = pickle.loads(pickle.dumps(type(error)(f"On rank {rank}: {error}")))
@@ -53,7 +56,7 @@ def _for_other_ranks(error: Exception, rank: int) -> Exception:
     return copy
 
 
-class Group:
+class ProcessGroup:
     def __init__(self) -> None:
         try:
             self._mpi: Any = importlib.import_module("mpi4py.MPI")
@@ -71,7 +74,7 @@ class Group:
                 "mpiexec of the MPI that mpi4py loads, or give srun the matching `--mpi` option."
             )
         self.bytes_sent = 0  # Of the tensors that this rank has put into collectives.
-        self._verdict: Exception | None = None
+        self._shared_error: Exception | None = None
         self._report_uncaught, sys.excepthook = sys.excepthook, self._abort
         atexit.register(self._leave)
 
@@ -86,44 +89,45 @@ class Group:
     def _leave(self) -> None:
         while not self._mpi.Is_finalized():
             with contextlib.suppress(Exception):
-                return self.vote(_LEAVING)
+                return self.barrier(_LEAVING)
 
-    def _wait(self, request: Any, patience: float = float("inf")) -> None:
+    def _wait(self, request: Any, spin_seconds: float = float("inf")) -> None:
         """MPI's own wait holds on to its core, which a late rank may need, and ignores Ctrl-C."""
         start = time.monotonic()
         while not request.Test():
-            if time.monotonic() - start < patience:
+            if time.monotonic() - start < spin_seconds:
                 os.sched_yield()
             else:
                 time.sleep(1e-4)
 
-    def vote(self, purpose: str) -> None:
+    def barrier(self, purpose: str) -> None:
         """Return once every rank has come with the same purpose, or else raise on all."""
-        self._cast(_Ballot(purpose))
+        self._arrive(_Arrival(purpose))
 
-    def _cast(self, ballot: _Ballot) -> None:
-        code = 0 if ballot.error else 1 + zlib.crc32(ballot.purpose.encode())
+    def _arrive(self, arrival: _Arrival) -> None:
+        code = 0 if arrival.error else 1 + zlib.crc32(arrival.purpose.encode())
         bounds = np.array([code, -code])
-        self._wait(self._world.Iallreduce(self._mpi.IN_PLACE, bounds, self._mpi.MAX), _PATIENCE)
+        self._wait(self._world.Iallreduce(self._mpi.IN_PLACE, bounds, self._mpi.MAX), _SPIN_SECONDS)
         if not bounds[0] == -bounds[1] != 0:
-            self._verdict = _judge(self._share(pickle.dumps(ballot)))
-            raise self._verdict
+            self._shared_error = _error_for_all(self._share(pickle.dumps(arrival)))
+            raise self._shared_error
 
     @contextlib.contextmanager
-    def sharing_errors(self, is_echo: bool = False) -> Iterator[None]:
-        """An error in the block is raised on all ranks, at their next vote, and names this one."""
-        self._verdict = None
+    def sharing_errors(self, is_duplicate: bool = False) -> Iterator[None]:
+        """An error in the block is raised on all ranks, at the next barrier, and names this one."""
+        self._shared_error = None
         try:
             yield
         except Exception as error:
-            if self._verdict is not None:  # All have it already, though Keras may have reworded it.
-                raise self._verdict from None
-            self._cast(_Ballot("", _for_other_ranks(error, self.rank), is_echo))
+            # If all have an error already, this is that one, though Keras may have reworded it.
+            if self._shared_error is not None:
+                raise self._shared_error from None
+            self._arrive(_Arrival("", _for_other_ranks(error, self.rank), is_duplicate))
 
     def exchange(self, purpose: str, value: Any) -> list[Any]:
         """Every rank's Python value, in order."""
         pickled = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        self.vote(purpose)
+        self.barrier(purpose)
         return self._share(pickled)
 
     def _share(self, pickled: bytes) -> list[Any]:
@@ -149,7 +153,7 @@ class Group:
             self._wait(self._world.Ibcast(piece, root))
 
     def announce(self, op: str, shape: Shape, dtype: np.dtype[Any], route: str = "MPI") -> None:
-        self.vote(f"{op} of {dtype}{list(shape)} through {route}")
+        self.barrier(f"{op} of {dtype}{list(shape)} through {route}")
         self.bytes_sent += int(np.prod(shape)) * dtype.itemsize
 
     def all_reduce(self, x: Array, reducer: str) -> Array:
@@ -180,13 +184,13 @@ def _pieces(flat: Array) -> list[Array]:
     return [flat[start : start + length] for start in range(0, flat.size, length)]
 
 
-def _judge(ballots: list[_Ballot]) -> Exception:
-    errors = [b.error for b in sorted(ballots, key=lambda b: b.is_echo) if b.error]
-    if faults := [error for error in errors if not isinstance(error, Proposal)]:
+def _error_for_all(arrivals: list[_Arrival]) -> Exception:
+    errors = [x.error for x in sorted(arrivals, key=lambda x: x.is_duplicate) if x.error]
+    if faults := [error for error in errors if not isinstance(error, Retry)]:
         return faults[0]
     if errors:
-        return Proposal(*(terms for proposal in errors for terms in proposal.args))
-    first_ranks = {ballot.purpose: rank for rank, ballot in reversed(list(enumerate(ballots)))}
+        return Retry(*(change for retry in errors for change in retry.args))
+    first_ranks = {x.purpose: rank for rank, x in reversed(list(enumerate(arrivals)))}
     places = "; ".join(f"rank {r} has reached {p}" for p, r in reversed(first_ranks.items()))
     return RuntimeError(
         f"The ranks are out of step: {places}. All must make the same calls, `fit`, `evaluate` and "
@@ -194,13 +198,13 @@ def _judge(ballots: list[_Ballot]) -> Exception:
     )
 
 
-group: Group | None = None  # Until `rabbet.distributed.initialize`, this process is alone.
+group: ProcessGroup | None = None  # Until `rabbet.distributed.initialize`, this process is alone.
 _awaiting_join: list[Callable[[], None]] = []
 
 
-def join() -> Group:
+def join() -> ProcessGroup:
     global group
-    group = Group()
+    group = ProcessGroup()
     while _awaiting_join:
         _awaiting_join.pop(0)()
     return group

@@ -17,7 +17,7 @@ from rabbet_kernels.errors import DeviceError
 from rabbet_kernels.ir.dtypes import INTEGERS, NUMPY
 from rabbet_kernels.ir.memory import Buffer, View
 from rabbet_kernels.ir.plan import Loop, Plan, Step, walk
-from rabbet_kernels.ranks import Group
+from rabbet_kernels.ranks import ProcessGroup
 
 
 def _switch(name: str, default: bool) -> bool:
@@ -89,7 +89,7 @@ class CudaDevice(Device):
     def bus_id(self) -> str:
         return str(self._gpu.driver.bus_id)
 
-    def join(self, group: Group) -> None:
+    def join(self, group: ProcessGroup) -> None:
         """From now on, collectives go through NCCL instead of the host."""
         with self._gpu.in_use() as driver:
             driver.join(group)

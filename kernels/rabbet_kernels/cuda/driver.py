@@ -15,7 +15,7 @@ from rabbet_kernels.cuda.nccl import Communicator, Transfer
 from rabbet_kernels.cuda.products import Gemm
 from rabbet_kernels.errors import DeviceError
 from rabbet_kernels.ir.dtypes import Array, Shape
-from rabbet_kernels.ranks import Group
+from rabbet_kernels.ranks import ProcessGroup
 
 
 def find_gpus() -> tuple[int, int]:
@@ -137,7 +137,7 @@ class Driver:
     def multiply(self, step: Gemm, addresses: Sequence[int]) -> None:
         self._blas.multiply(step, addresses)
 
-    def join(self, group: Group) -> None:
+    def join(self, group: ProcessGroup) -> None:
         self._communicator = Communicator(group)
 
     def transfer(self, step: Transfer, source: int, target: int) -> None:

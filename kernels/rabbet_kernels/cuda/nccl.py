@@ -7,7 +7,7 @@ from typing import Any
 from rabbet_kernels.common.expansion import contiguous
 from rabbet_kernels.ir.dtypes import NUMPY
 from rabbet_kernels.ir.plan import Call, Step
-from rabbet_kernels.ranks import Group
+from rabbet_kernels.ranks import ProcessGroup
 
 OPS = ("all_reduce", "all_gather", "broadcast")
 DTYPES = ("int8", "uint8", "int32", "uint32", "int64", "uint64", "float32", "float64")
@@ -15,7 +15,7 @@ DTYPES = ("int8", "uint8", "int32", "uint32", "int64", "uint64", "float32", "flo
 
 @dataclass(eq=False)
 class Transfer(Call):
-    """A collective on a contiguous operand. The host votes before it, so no graph can hold it."""
+    """A collective on a contiguous operand. A host barrier precedes it, so no graph can hold it."""
 
 
 def expand(call: Call) -> list[Step]:
@@ -40,7 +40,7 @@ def is_available() -> bool:
 class Communicator:
     """Made by all ranks at once, each with its own GPU current."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: ProcessGroup) -> None:
         self._group, self._nccl = group, _library()
         name = None if group.rank else self._nccl.get_unique_id()
         name = group.exchange("starting NCCL", name)[0]

@@ -113,7 +113,7 @@ class Queue:
             elif isinstance(step, Gemm):
                 driver.multiply(step, self._addresses(step))
             elif isinstance(step, Transfer):
-                self._gpu.status.wait()  # A failed check must reach the vote, not the data.
+                self._gpu.status.wait()  # A failed check must stop all at the barrier.
                 driver.transfer(step, *self._addresses(step))
             elif isinstance(step, Branch):
                 index = min(max(int(self._read(step.reads[0])), 0), len(step.cases) - 1)

@@ -9,8 +9,8 @@ import pytest
 
 import rabbet
 from helpers import BARE, assert_close, run_python
-from parallel import scenes, trainings
-from parallel.launch import TESTS, mpiexec, on_ranks
+from keras_backend.parallel import scenes, trainings
+from keras_backend.parallel.launch import TESTS, mpiexec, on_ranks
 from rabbet_kernels.cpu.machine import usable_cores
 
 SCENES = [
@@ -169,7 +169,7 @@ def test_one_rank_goes_through_nccl(request):
 
 PREAMBLE = """
 import os, signal, sys, keras, rabbet
-from parallel.trainings import X, Y, dense
+from keras_backend.parallel.trainings import X, Y, dense
 keras.distribution.initialize()
 keras.distribution.set_distribution(keras.distribution.DataParallel())
 rank, size = rabbet.distributed.rank(), rabbet.distributed.size()
@@ -221,6 +221,35 @@ def test_a_backup_resumes_on_another_number_of_ranks(tmp_path):
     expected = model.get_weights()
     model.load_weights(tmp_path / "final.weights.h5")
     assert_close(model.get_weights(), expected)
+
+
+@pytest.mark.parametrize("library", ["keras.distribution", "rabbet.distributed"])
+def test_a_model_made_and_used_before_joining_trains_as_one_process(library, tmp_path):
+    def synchronized():
+        keras.utils.set_random_seed(0)
+        return trainings.dense(keras.layers.BatchNormalization(synchronized=True))
+
+    script = f"""
+        import keras, rabbet
+        from keras_backend.parallel.trainings import X, Y, dense
+        keras.utils.set_random_seed(0)
+        model = dense(keras.layers.BatchNormalization(synchronized=True))
+        model.compile(keras.optimizers.SGD(0.01), keras.losses.Huber(reduction="sum"))
+        model.train_on_batch(X, Y)
+        {library}.initialize()
+        keras.distribution.set_distribution(keras.distribution.DataParallel())
+        model.fit(X, Y, 4, shuffle=False, verbose=0)
+        model.save_weights("final.weights.h5")
+    """
+    done = mpiexec(2, "-c", BARE + textwrap.dedent(script), cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+
+    model, loaded = synchronized(), synchronized()
+    model.compile(keras.optimizers.SGD(0.01), keras.losses.Huber(reduction="sum"))
+    model.train_on_batch(trainings.X, trainings.Y)
+    model.fit(trainings.X, trainings.Y, 8, shuffle=False, verbose=0)
+    loaded.load_weights(tmp_path / "final.weights.h5")
+    assert_close(loaded.get_weights(), model.get_weights(), 1e-5)
 
 
 def test_without_mpi4py_the_error_names_the_extra():

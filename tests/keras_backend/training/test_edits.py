@@ -152,14 +152,14 @@ def test_a_gan_that_toggles_trainable_is_traced_once_for_each_state():
     critic = keras.Sequential([keras.Input((3,)), layers.Dense(3), Tunable(calls)])
     gan = keras.Sequential([keras.Input((3,)), layers.Dense(3), critic])
     critic.compile("sgd", "mse"), gan.compile("sgd", "mse")
-    for turn in range(4):
+    for iteration in range(4):
         calls.clear()
         critic.trainable = True
         critic.train_on_batch(X, Y)
         critic.trainable, before = False, critic.get_weights()
         gan.train_on_batch(X, Y)
         assert_close(critic.get_weights(), before, 0)
-        assert bool(calls) == (turn == 0)
+        assert bool(calls) == (iteration == 0)
 
 
 def test_attributes_that_nothing_reads_cost_no_trace():

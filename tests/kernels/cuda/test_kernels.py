@@ -36,7 +36,7 @@ def test_only_linear_algebra_and_complex_arithmetic_run_on_the_host():
         calls = [step for step in walk(plan.steps) if isinstance(step, Call)]
         is_real = [not any("complex" in v.dtype for v in (*c.reads, *c.writes)) for c in calls]
         on_host |= {c.op for c, real in zip(calls, is_real) if real or c.op == "eig"}
-    # Collectives move to NCCL when the GPU joins a job, which tests/parallel checks.
+    # Collectives move to NCCL when the GPU joins a job, which tests/keras_backend/parallel checks.
     assert on_host == {*linalg.KERNELS, *nccl.OPS} <= set(PRIMITIVES)
 
 

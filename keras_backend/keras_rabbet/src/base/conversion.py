@@ -77,7 +77,7 @@ def _result_type(floatx: str, x64_mode: str, inexact: bool, *types: Any) -> str:
     return dtypes.promote_to_float_dtype(dtype) if inexact else dtype
 
 
-def promote(*operands: Any, inexact: bool = False) -> list[Tensor]:
+def to_result_type(*operands: Any, inexact: bool = False) -> list[Tensor]:
     """The operands as tensors of the dtype that Keras declares for their result."""
     values: list[Any] = [x if type(x) in _WEAK else convert_to_tensor(x) for x in operands]
     if are_float32(values):
@@ -88,11 +88,11 @@ def promote(*operands: Any, inexact: bool = False) -> list[Tensor]:
 
 
 def canonical(x: Any) -> Tensor:
-    return promote(x)[0]
+    return to_result_type(x)[0]
 
 
 def floating(x: Any) -> Tensor:
-    return promote(x, inexact=True)[0]
+    return to_result_type(x, inexact=True)[0]
 
 
 def with_room_to_square(x: Tensor) -> Tensor:

@@ -117,26 +117,26 @@ def while_loop(
 ) -> Any:
     is_spread = isinstance(loop_vars, tuple | list)
 
-    def turn(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+    def iteration(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         result = plain(body(*carry))
         return tuple(result) if is_spread and isinstance(result, tuple | list) else (result,)
 
     start = _as_operands(tuple(loop_vars) if is_spread else (loop_vars,))
     final = rabbet.while_loop(
-        lambda carry: cond(*carry), turn, start, maximum_iterations=maximum_iterations
+        lambda carry: cond(*carry), iteration, start, maximum_iterations=maximum_iterations
     )
     return final if is_spread else final[0]
 
 
 def fori_loop(lower: Any, upper: Any, body_fun: Function, init_val: Any) -> Any:
-    def turn(i: Tensor, value: Any) -> tuple[Tensor, Any]:
+    def iteration(i: Tensor, value: Any) -> tuple[Tensor, Any]:
         return i + 1, body_fun(i, value)
 
     if convert_to_tensor(lower).is_traced or convert_to_tensor(upper).is_traced:
-        return while_loop(lambda i, _: i < upper, turn, (lower, init_val))[1]
-    # With a known length, the gradient need not recompute any turn.
+        return while_loop(lambda i, _: i < upper, iteration, (lower, init_val))[1]
+    # With a known length, the gradient need not recompute any iteration.
     length = max(int(upper) - int(lower), 0)
-    return scan(lambda carry, _: (turn(*carry), None), (lower, init_val), length=length)[0][1]
+    return scan(lambda carry, _: (iteration(*carry), None), (lower, init_val), length=length)[0][1]
 
 
 def stop_gradient(variable: Any) -> Any:

@@ -12,7 +12,7 @@ from keras_rabbet.src.base.conversion import (
     canonical,
     convert_to_tensor,
     floating,
-    promote,
+    to_result_type,
     with_room_to_square,
 )
 from rabbet import Tensor
@@ -69,7 +69,7 @@ def svd(x: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
 
 
 def _solved(solver: Callable[[Tensor, Tensor], Tensor], a: Any, b: Any) -> Tensor:
-    a, b = promote(a, b, inexact=True)
+    a, b = to_result_type(a, b, inexact=True)
     return solver(a, b[..., None])[..., 0] if b.ndim in (1, a.ndim - 1) else solver(a, b)
 
 

@@ -7,7 +7,7 @@ from keras_rabbet.src.base.conversion import (
     canonical,
     convert_to_tensor,
     floating,
-    promote,
+    to_result_type,
     with_room_to_square,
 )
 from keras_rabbet.src.ops.signals import *  # noqa: F403
@@ -34,7 +34,7 @@ def erfinv(x: Any) -> Tensor:
 
 
 def gammainc(x1: Any, x2: Any) -> Tensor:
-    return special.gammainc(*promote(x1, x2, inexact=True))
+    return special.gammainc(*to_result_type(x1, x2, inexact=True))
 
 
 def rsqrt(x: Any) -> Tensor:
@@ -50,7 +50,7 @@ def logdet(x: Any) -> Tensor:
 
 
 def cdist(x: Any, y: Any) -> Tensor:
-    x, y = promote(x, y, inexact=True)
+    x, y = to_result_type(x, y, inexact=True)
     if min(x.ndim, y.ndim) < 2 or x.shape[-1] != y.shape[-1]:
         raise shape_error("cdist", f"shapes {x.shape} and {y.shape} must hold rows of one length.")
     gaps = with_room_to_square(x)[..., None, :] - with_room_to_square(y)[..., None, :, :]

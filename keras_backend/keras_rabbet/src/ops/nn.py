@@ -12,7 +12,7 @@ from keras_rabbet.src.base.conversion import (
     convert_to_tensor,
     floating,
     or_floatx,
-    promote,
+    to_result_type,
     with_room_to_square,
 )
 from keras_rabbet.src.base.replica_context import replica_context
@@ -59,7 +59,7 @@ def conv(
     dilation_rate: Any = 1,
 ) -> Tensor:
     window = _window(strides, padding, data_format)
-    return nn.conv(*promote(inputs, kernel), dilation=dilation_rate, **window)
+    return nn.conv(*to_result_type(inputs, kernel), dilation=dilation_rate, **window)
 
 
 def depthwise_conv(
@@ -71,7 +71,7 @@ def depthwise_conv(
     dilation_rate: Any = 1,
 ) -> Tensor:
     window = _window(strides, padding, data_format)
-    return nn.depthwise_conv(*promote(inputs, kernel), dilation=dilation_rate, **window)
+    return nn.depthwise_conv(*to_result_type(inputs, kernel), dilation=dilation_rate, **window)
 
 
 def separable_conv(
@@ -97,7 +97,7 @@ def conv_transpose(
     dilation_rate: Any = 1,
 ) -> Tensor:
     options = {"output_padding": output_padding, **_window(strides, padding, data_format)}
-    return nn.conv_transpose(*promote(inputs, kernel), dilation=dilation_rate, **options)
+    return nn.conv_transpose(*to_result_type(inputs, kernel), dilation=dilation_rate, **options)
 
 
 def one_hot(
@@ -124,7 +124,7 @@ def _log_probabilities(output: Tensor, axis: int) -> Tensor:
 
 
 def _same_shape(op: str, target: Any, output: Any) -> list[Tensor]:
-    target, output = promote(target, output, inexact=True)
+    target, output = to_result_type(target, output, inexact=True)
     if target.shape != output.shape:
         shapes = f"target.shape={target.shape}, output.shape={output.shape}"
         raise shape_error(op, f"`target` and `output` must have the same shape. Received: {shapes}")
@@ -188,7 +188,7 @@ def ctc_decode(
 
 
 def psnr(x1: Any, x2: Any, max_val: Any) -> Tensor:
-    a, b = promote(x1, x2, inexact=True)
+    a, b = to_result_type(x1, x2, inexact=True)
     if a.shape != b.shape:
         raise shape_error("psnr", f"shapes {a.shape} and {b.shape} must match.")
     errors = with_room_to_square(a) - b
@@ -231,5 +231,5 @@ def dot_product_attention(
     attn_logits_soft_cap: float | None = None,
 ) -> Tensor:
     """`flash_attention` only chooses among GPU kernels, and Keras refuses the soft cap itself."""
-    operands = promote(query, key, value)
+    operands = to_result_type(query, key, value)
     return nn.attention(*operands, bias=bias, mask=mask, scale=scale, causal=is_causal)

@@ -18,29 +18,29 @@ from rabbet.ops.indexing import gather
 def _adaptive(
     op: str, x: Tensor, sizes: Any, data_format: Any, reduce: Callable[..., Tensor]
 ) -> Tensor:
-    """Cell i of n covers the input from floor(i / n) to ceil((i + 1) / n) of its length."""
+    """Bin i of n covers the input from floor(i / n) to ceil((i + 1) / n) of its length."""
     data_format = standardize_data_format(data_format)
     x = to_channels_last(op, x, data_format)
     for axis, size in enumerate(per_axis(op, "output_size", sizes, x.ndim - 2), 1):
         edges = np.arange(size + 1)[:, None] * x.shape[axis]
         starts, ends = edges[:-1] // size, -(-edges[1:] // size)
         positions = starts + np.arange((ends - starts).max())
-        cells = gather(x, rabbet.tensor(np.minimum(positions, ends - 1), "int64"), axis=axis)
+        bins = gather(x, rabbet.tensor(np.minimum(positions, ends - 1), "int64"), axis=axis)
         is_own = rabbet.tensor(positions < ends).reshape(size, -1, *[1] * (x.ndim - axis - 1))
-        x = reduce(cells, is_own, axis + 1)
+        x = reduce(bins, is_own, axis + 1)
     return from_channels_last(x, data_format)
 
 
 def adaptive_average_pool(inputs: Any, output_size: Any, data_format: Any = None) -> Tensor:
-    def average(cells: Tensor, is_own: Tensor, axis: int) -> Tensor:
-        return rabbet.where(is_own, cells, 0).sum(axis) / is_own.sum(1)
+    def average(bins: Tensor, is_own: Tensor, axis: int) -> Tensor:
+        return rabbet.where(is_own, bins, 0).sum(axis) / is_own.sum(1)
 
     return _adaptive("adaptive_average_pool", floating(inputs), output_size, data_format, average)
 
 
 def adaptive_max_pool(inputs: Any, output_size: Any, data_format: Any = None) -> Tensor:
-    def largest(cells: Tensor, is_own: Tensor, axis: int) -> Tensor:
-        return cells.max(axis)  # A short cell repeats its last element.
+    def largest(bins: Tensor, is_own: Tensor, axis: int) -> Tensor:
+        return bins.max(axis)  # A short bin repeats its last element.
 
     return _adaptive("adaptive_max_pool", canonical(inputs), output_size, data_format, largest)
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import rabbet
-from keras_rabbet.src.base.conversion import canonical, convert_to_tensor, floating, promote
+from keras_rabbet.src.base.conversion import canonical, convert_to_tensor, floating, to_result_type
 from keras_rabbet.src.ops.numpy import pad
 from rabbet import Tensor
 from rabbet.core.errors import shape_error
@@ -19,7 +19,7 @@ _WINDOWS = {"hann": np.hanning, "hamming": np.hamming}
 def as_pair(x: Any) -> Pair:
     if not isinstance(x, tuple | list) or len(x) != 2:
         raise ValueError(f"Input `x` should be a tuple of two tensors, real and imaginary: {x}")
-    real, imaginary = promote(*x)
+    real, imaginary = to_result_type(*x)
     if real.shape != imaginary.shape:
         problem = f"parts {real.shape} and {imaginary.shape} should have the same shape."
         raise shape_error("fft", f"the real and imaginary {problem}")

@@ -18,7 +18,7 @@ _WRITERS = (
 _UNCOMPARED = ("name", "seed", "built")
 
 
-def current() -> ranks.Group | None:
+def current() -> ranks.ProcessGroup | None:
     """The ranks that train together, if there are several and a distribution is set."""
     if (chosen := chosen_distribution()) is None:
         return None
@@ -74,7 +74,7 @@ def _settings(layer: Any) -> dict[str, Any]:
     }
 
 
-def _check_alike(group: ranks.Group, model: Any) -> None:
+def _check_alike(group: ranks.ProcessGroup, model: Any) -> None:
     # Pairs of what must be equal, and the name that may differ.
     parts = [(f"{v.dtype}{list(v.shape)}, trainable={v.trainable}", v.path) for v in _state(model)]
     parts += [(f"{type(x).__name__} {_settings(x)}", x.name) for x in model._flatten_layers()]

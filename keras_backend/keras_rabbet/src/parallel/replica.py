@@ -17,18 +17,18 @@ from rabbet.ops.collectives import all_gather
 from rabbet.ops.indexing import scatter
 from rabbet.transforms.autodiff import with_gradient
 from rabbet_kernels.ir.dtypes import FLOATS
-from rabbet_kernels.ranks import Proposal
+from rabbet_kernels.ranks import Retry
 
 # What the ranks have agreed to send, since their batches may use different parts of the model.
 # Keys are a kind and a variable's place in the model. For "rows", the value is how many rows of its
 # gradient each sends, or infinity for all. "state" is 1 for a variable that the step changes.
-Terms = dict[tuple[str, int], float]
+Payloads = dict[tuple[str, int], float]
 
 
 class Replica:
-    def __init__(self, model: Any, counts: Tensor, terms: Terms) -> None:
+    def __init__(self, model: Any, counts: Tensor, payloads: Payloads) -> None:
         """`counts` are this rank's samples, all ranks', and 1 on the first rank that has any."""
-        self._model, self._terms = model, terms
+        self._model, self._payloads = model, payloads
         self._samples, self._all_samples, is_leader = rabbet.unstack(counts)
         self._is_active, self._is_leader = self._samples > 0, is_leader > 0
         self._variables: list[Variable] = model.variables
@@ -73,15 +73,15 @@ class Replica:
         first, second = rabbet.unstack(self.mean(rabbet.stack([wide, variance + wide**2]), count))
         return first.astype(mean.dtype), rabbet.maximum(second - first**2, 0).astype(variance.dtype)
 
-    def _require(self, needs: Terms) -> None:
-        if lacking := {key: n for key, n in needs.items() if n > self._terms.get(key, 0)}:
-            raise Proposal(lacking)
+    def _require(self, needs: Payloads) -> None:
+        if lacking := {key: n for key, n in needs.items() if n > self._payloads.get(key, 0)}:
+            raise Retry(lacking)
 
     def _rows_needed(self, grad: Tensor) -> float:
         if grad.rows is None:
             return math.inf
         count = sum(positions.size for positions, _ in grad.rows)
-        # A power of two, so that a growing length seldom changes the terms.
+        # A power of two, so that a growing length seldom causes a retry.
         capacity = count and 1 << (count - 1).bit_length()
         return capacity if not count or capacity * distributed.size() < len(grad) else math.inf
 
@@ -99,8 +99,8 @@ class Replica:
         keys = {i: ("rows", self._places.get(id(variables[i]), -1)) for i in given}
         needs = {keys[i]: self._rows_needed(x) for i, x in given.items() if keys[i][1] >= 0}
         # A gradient travels whole until some rank has found rows in it.
-        self._require({key: n for key, n in needs.items() if n < math.inf or key in self._terms})
-        capacities = {i: self._terms.get(keys[i], math.inf) for i in given}
+        self._require({key: n for key, n in needs.items() if n < math.inf or key in self._payloads})
+        capacities = {i: self._payloads.get(keys[i], math.inf) for i in given}
         whole = [i for i in given if capacities[i] == math.inf]
         found = dict(zip(whole, self._averaged([given[i] for i in whole])))
         for i in sorted(given.keys() - found.keys()):
@@ -124,7 +124,7 @@ class Replica:
 
     def _require_aligned(self) -> None:
         if len(self._model.variables) != len(self._variables):
-            raise Proposal(None)
+            raise Retry(None)
 
     def _written(self, variable: Variable) -> Tensor | None:
         return context.frame.written.get(variable._cell)  # type: ignore[union-attr, arg-type]
@@ -157,7 +157,7 @@ class Replica:
             if any(self._written(v) is not None for v in metric.variables)
         ]
 
-        pooled = [*metrics.values(), *(v for key, v in others.items() if key in self._terms)]
+        pooled = [*metrics.values(), *(v for key, v in others.items() if key in self._payloads)]
         olds = [_as_numbers(context.frame.first_read(v._cell)) for v in pooled]  # type: ignore
         changes = [
             self._own_change(v, _as_numbers(v._value) - old, id(v) in metrics)

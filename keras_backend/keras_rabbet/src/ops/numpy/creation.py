@@ -11,7 +11,7 @@ from keras_rabbet.src.base.conversion import (
     convert_to_tensor,
     floating,
     or_floatx,
-    promote,
+    to_result_type,
 )
 from rabbet import Tensor
 from rabbet.core.errors import shape_error
@@ -58,13 +58,13 @@ empty, empty_like = zeros, zeros_like
 
 
 def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) -> Tensor:
-    dtype = dtype or promote(*(x for x in (start, stop, step) if x is not None))[0].dtype
+    dtype = dtype or to_result_type(*(x for x in (start, stop, step) if x is not None))[0].dtype
     return rabbet.arange(start, stop, 1 if step is None else step, or_floatx(dtype))
 
 
 def _ends(start: Any, stop: Any) -> tuple[Tensor, Tensor, str]:
     """The ends of a range in 64 bits, so that its points are rounded once, and their dtype."""
-    dtype = promote(start, stop, inexact=True)[0].dtype
+    dtype = to_result_type(start, stop, inexact=True)[0].dtype
     wide = "complex128" if dtype in COMPLEX else "float64"
     return convert_to_tensor(start, wide), convert_to_tensor(stop, wide), dtype
 

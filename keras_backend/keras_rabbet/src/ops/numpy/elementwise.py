@@ -14,7 +14,7 @@ from keras_rabbet.src.base.conversion import (
     canonical,
     convert_to_tensor,
     floating,
-    promote,
+    to_result_type,
 )
 from keras_rabbet.src.ops.transforms import vectorized_map
 from rabbet import Tensor
@@ -28,11 +28,11 @@ _Op = Callable[..., Tensor]
 
 
 def _unary(function: _Op, inexact: bool = False) -> _Op:
-    return lambda x: function(*promote(x, inexact=inexact))
+    return lambda x: function(*to_result_type(x, inexact=inexact))
 
 
 def _binary(function: _Op, inexact: bool = False) -> _Op:
-    return lambda x1, x2: function(*promote(x1, x2, inexact=inexact))
+    return lambda x1, x2: function(*to_result_type(x1, x2, inexact=inexact))
 
 
 def _before_narrowing(function: _Op) -> _Op:
@@ -40,7 +40,7 @@ def _before_narrowing(function: _Op) -> _Op:
 
     def call(x1: Any, x2: Any) -> Tensor:
         operands = [x if type(x) in (bool, int, float) else convert_to_tensor(x) for x in (x1, x2)]
-        narrow = promote(*operands)
+        narrow = to_result_type(*operands)
         is_wide = any(getattr(x, "dtype", None) in WIDE_INTEGERS for x in operands)
         if not is_wide or narrow[0].dtype not in INTEGERS:
             return function(*narrow)
@@ -57,12 +57,12 @@ def _floating(function: _Op) -> _Op:
 
 def _rounded_once(function: _Op, *operands: Any) -> Tensor:
     """For a composition, whose steps could overflow or lose their digits in 16 bits."""
-    tensors = promote(*operands, inexact=True)
+    tensors = to_result_type(*operands, inexact=True)
     return function(*(widen(x)[0] for x in tensors)).astype(tensors[0].dtype)
 
 
 def _bitwise(function: _Op) -> _Op:
-    return lambda x, y: function(*promote(x, y))
+    return lambda x, y: function(*to_result_type(x, y))
 
 
 def _logical(function: _Op) -> _Op:
@@ -142,7 +142,7 @@ def square(x: Any) -> Tensor:
 
 
 def power(x1: Any, x2: Any) -> Tensor:
-    base, exponent = promote(x1, x2)
+    base, exponent = to_result_type(x1, x2)
     return rabbet.power(base, x2 if type(x2) in (int, float) else exponent)
 
 
@@ -190,7 +190,7 @@ def ldexp(x1: Any, x2: Any) -> Tensor:
     exponent = convert_to_tensor(x2)
     if "int" not in exponent.dtype:
         raise TypeError(f"ldexp exponent must be an integer type. Received: {exponent.dtype}")
-    x = promote(x1, exponent, inexact=True)[0]
+    x = to_result_type(x1, exponent, inexact=True)[0]
     # In float64 the factor is finite wherever a narrower product can be.
     return (x.astype("float64") * 2.0 ** rabbet.clip(exponent.astype("float64"), -999, 999)).astype(
         x.dtype
@@ -206,7 +206,7 @@ def signbit(x: Any) -> Tensor:
 
 
 def nextafter(x1: Any, x2: Any) -> Tensor:
-    x, target = promote(x1, x2, inexact=True)
+    x, target = to_result_type(x1, x2, inexact=True)
     # Floats of one sign are ordered as their bits are. From 0, the step takes the target's sign.
     bits = rabbet.where(x == 0, _bits(target) & ~_bits(abs(target)), _bits(x))
     is_outward = (x == 0) | ((x < target) == (x > 0))
@@ -221,7 +221,7 @@ def gcd(x1: Any, x2: Any) -> Tensor:
         a, b = pair
         return rabbet.where(b == 0, a, b), rabbet.fmod(a, b)
 
-    a, b = promote(x1, x2)
+    a, b = to_result_type(x1, x2)
     if "int" not in a.dtype:
         raise TypeError(f"gcd needs integers, not {a.dtype}.")
     start = abs(a) + 0 * b, abs(b) + 0 * a
@@ -229,12 +229,12 @@ def gcd(x1: Any, x2: Any) -> Tensor:
 
 
 def lcm(x1: Any, x2: Any) -> Tensor:
-    a, b = promote(x1, x2)
+    a, b = to_result_type(x1, x2)
     return abs(a // gcd(a, b) * b)
 
 
 def divide_no_nan(x1: Any, x2: Any) -> Tensor:
-    a, b = promote(x1, x2, inexact=True)
+    a, b = to_result_type(x1, x2, inexact=True)
     return rabbet.where(b == 0, 0, a / rabbet.where(b == 0, 1, b))
 
 
@@ -243,7 +243,7 @@ def round(x: Any, decimals: int = 0) -> Tensor:
     if decimals == 0 or (decimals > 0 and "float" not in x.dtype):
         return rabbet.round(x)
     scale = 10.0**decimals
-    return (rabbet.round(promote(x, np.float32(0))[0] * scale) / scale).astype(x.dtype)
+    return (rabbet.round(to_result_type(x, np.float32(0))[0] * scale) / scale).astype(x.dtype)
 
 
 def trunc(x: Any) -> Tensor:
@@ -263,20 +263,20 @@ def where(condition: Any, x1: Any = None, x2: Any = None) -> Any:
         )
     if x1 is None or x2 is None:
         raise ValueError("`x1` and `x2` either both should be `None` or both should have a value.")
-    return rabbet.where(convert_to_tensor(condition), *promote(x1, x2))
+    return rabbet.where(convert_to_tensor(condition), *to_result_type(x1, x2))
 
 
 def select(condlist: Any, choicelist: Any, default: Any = 0) -> Tensor:
     if not 0 < len(condlist) == len(choicelist):
         raise ValueError(f"select: {len(condlist)} conditions need as many choices, from 1 up.")
-    result, *choices = promote(default, *choicelist)
+    result, *choices = to_result_type(default, *choicelist)
     for condition, choice in reversed(list(zip(condlist, choices))):
         result = rabbet.where(condition, choice, result)
     return result
 
 
 def heaviside(x1: Any, x2: Any) -> Tensor:
-    x, at_zero = promote(convert_to_tensor(x1), convert_to_tensor(x2), inexact=True)
+    x, at_zero = to_result_type(convert_to_tensor(x1), convert_to_tensor(x2), inexact=True)
     return rabbet.where(x == 0, at_zero, rabbet.maximum(rabbet.sign(x), 0))
 
 
@@ -321,7 +321,7 @@ def isreal(x: Any) -> Tensor:
 def isclose(
     x1: Any, x2: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Tensor:
-    a, b = promote(x1, x2, inexact=True)
+    a, b = to_result_type(x1, x2, inexact=True)
     is_near = (abs(a - b) <= atol + rtol * abs(b)) & rabbet.isfinite(b)
     return is_near | (a == b) | (rabbet.isnan(a) & rabbet.isnan(b) & equal_nan)
 

@@ -12,7 +12,7 @@ from keras_rabbet.src.base.conversion import (
     check_choice,
     convert_to_tensor,
     floating,
-    promote,
+    to_result_type,
 )
 from rabbet import Tensor
 from rabbet.core.errors import shape_error
@@ -31,21 +31,21 @@ def argsort(x: Any, axis: int | None = -1) -> Tensor:
 
 def searchsorted(sorted_sequence: Any, values: Any, side: str = "left") -> Tensor:
     check_choice("side", side, ("left", "right"))
-    line, values = promote(sorted_sequence, values)
+    line, values = to_result_type(sorted_sequence, values)
     if line.ndim != 1:
         raise shape_error("searchsorted", f"it only supports 1-D sequences, not {line.shape}.")
     return searching.searchsorted(line, values, after_equals=side == "right")
 
 
 def digitize(x: Any, bins: Any) -> Tensor:
-    x, edges = promote(x, bins)
+    x, edges = to_result_type(x, bins)
     is_falling = (edges[:1] > edges[-1:]).any()
     passed = searchsorted(rabbet.where(is_falling, edges[::-1], edges), x, "right")
     return rabbet.where(is_falling, len(edges) - passed, passed)
 
 
 def isin(x1: Any, x2: Any, assume_unique: bool = False, invert: bool = False) -> Tensor:
-    x, members = promote(x1, x2)
+    x, members = to_result_type(x1, x2)
     members = sort(members, None)
     is_found = searchsorted(members, x, "right") > searchsorted(members, x)
     return (is_found & ~rabbet.isnan(x)) ^ bool(invert)

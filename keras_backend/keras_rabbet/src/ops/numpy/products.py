@@ -4,7 +4,7 @@ import string
 from typing import Any
 
 import rabbet
-from keras_rabbet.src.base.conversion import convert_to_tensor, floating, promote
+from keras_rabbet.src.base.conversion import convert_to_tensor, floating, to_result_type
 from rabbet import Tensor
 from rabbet.core.errors import shape_error
 from rabbet.numerics import linalg
@@ -15,7 +15,7 @@ from rabbet_kernels.ir.dtypes import compute_dtype
 
 def _factors(*operands: Any) -> list[Tensor]:
     """Keras's quantized layers rely on products of int8 giving int32."""
-    tensors = promote(*operands)
+    tensors = to_result_type(*operands)
     are_int8 = all(convert_to_tensor(x).dtype == "int8" for x in operands)
     return [x.astype("int32") for x in tensors] if are_int8 else tensors
 
@@ -29,7 +29,7 @@ def einsum(subscripts: str, *operands: Any, **kwargs: Any) -> Tensor:
 
 
 def tensordot(x1: Any, x2: Any, axes: Any = 2) -> Tensor:
-    a, b = promote(x1, x2)
+    a, b = to_result_type(x1, x2)
     pair = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
     first, second = (check_axes("tensordot", own, x.shape) for own, x in zip(pair, (a, b)))
     if [a.shape[i] for i in first] != [b.shape[i] for i in second]:
@@ -42,27 +42,27 @@ def tensordot(x1: Any, x2: Any, axes: Any = 2) -> Tensor:
 
 
 def dot(x1: Any, x2: Any) -> Tensor:
-    a, b = promote(x1, x2)
+    a, b = to_result_type(x1, x2)
     return tensordot(a, b, (-1, -min(b.ndim, 2))) if a.ndim and b.ndim else a * b
 
 
 def outer(x1: Any, x2: Any) -> Tensor:
-    a, b = promote(x1, x2)
+    a, b = to_result_type(x1, x2)
     return a.reshape(-1, 1) * b.reshape(1, -1)
 
 
 def inner(x1: Any, x2: Any) -> Tensor:
-    a, b = promote(x1, x2)
+    a, b = to_result_type(x1, x2)
     return tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b
 
 
 def vdot(x1: Any, x2: Any) -> Tensor:
-    a, b = promote(x1, x2)
+    a, b = to_result_type(x1, x2)
     return elementwise.conjugate(a).reshape(-1) @ b.reshape(-1)
 
 
 def kron(x1: Any, x2: Any) -> Tensor:
-    a, b = promote(x1, x2)
+    a, b = to_result_type(x1, x2)
     rank = max(a.ndim, b.ndim)
     outer, inner = ((1,) * (rank - x.ndim) + x.shape for x in (a, b))
     a = a.reshape([n for size in outer for n in (size, 1)])
@@ -75,7 +75,7 @@ def cross(
 ) -> Tensor:
     if axis is not None:
         axisa = axisb = axisc = axis
-    tensors = promote(x1, x2)
+    tensors = to_result_type(x1, x2)
     dtype = tensors[0].dtype  # In float16 the products may overflow where their difference fits.
     a, b = (
         rabbet.unstack(x.astype(compute_dtype(dtype)), own)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import rabbet
-from keras_rabbet.src.base.conversion import canonical, convert_to_tensor, or_floatx, promote
+from keras_rabbet.src.base.conversion import canonical, convert_to_tensor, or_floatx, to_result_type
 from rabbet import Tensor
 from rabbet.core.errors import shape_error
 from rabbet.nn.resampling import EDGES
@@ -63,7 +63,7 @@ def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
 def concatenate(xs: Any, axis: int | None = 0) -> Tensor:
     if axis is None:
         return concatenate([ravel(x) for x in xs])
-    return rabbet.concatenate(promote(*xs), axis)
+    return rabbet.concatenate(to_result_type(*xs), axis)
 
 
 def append(x1: Any, x2: Any, axis: int | None = None) -> Tensor:
@@ -71,11 +71,11 @@ def append(x1: Any, x2: Any, axis: int | None = None) -> Tensor:
 
 
 def stack(x: Any, axis: int = 0) -> Tensor:
-    return rabbet.stack(promote(*x), axis)
+    return rabbet.stack(to_result_type(*x), axis)
 
 
 def _with_rank(xs: Any, rank: int) -> list[Tensor]:
-    return [x.reshape((1,) * (rank - x.ndim) + x.shape) for x in promote(*xs)]
+    return [x.reshape((1,) * (rank - x.ndim) + x.shape) for x in to_result_type(*xs)]
 
 
 def hstack(xs: Any) -> Tensor:
@@ -88,7 +88,7 @@ def vstack(xs: Any) -> Tensor:
 
 
 def column_stack(xs: Any) -> Tensor:
-    return concatenate([x if x.ndim > 1 else x.reshape(-1, 1) for x in promote(*xs)], 1)
+    return concatenate([x if x.ndim > 1 else x.reshape(-1, 1) for x in to_result_type(*xs)], 1)
 
 
 def rot90(array: Any, k: int = 1, axes: Any = (0, 1)) -> Tensor:

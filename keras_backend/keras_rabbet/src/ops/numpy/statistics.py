@@ -3,7 +3,7 @@
 from typing import Any
 
 import rabbet
-from keras_rabbet.src.base.conversion import floating, promote, with_room_to_square
+from keras_rabbet.src.base.conversion import floating, to_result_type, with_room_to_square
 from rabbet import Tensor
 from rabbet.core.errors import shape_error
 from rabbet.nn.activations import widen
@@ -28,7 +28,7 @@ def std(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
 def average(x: Any, axis: Any = None, weights: Any = None) -> Tensor:
     if weights is None:
         return mean(x, axis)
-    operands = promote(x, weights, inexact=True)
+    operands = to_result_type(x, weights, inexact=True)
     x, weights = map(with_room_to_square, operands)
     if axis is not None and weights.ndim < x.ndim:  # They are laid out as the averaged axes.
         axes = check_axes("average", axis, x.shape)

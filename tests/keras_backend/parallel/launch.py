@@ -11,7 +11,7 @@ from pathlib import Path
 
 from helpers import BARE
 
-TESTS = Path(__file__).parents[1]
+TESTS = Path(__file__).parents[2]
 
 
 def mpiexec(ranks, *arguments, timeout=240, cwd=None, **environment):
@@ -27,7 +27,7 @@ def on_ranks(ranks, functions, **environment):
     """By each function's name, what it returned on each rank. One job runs them all."""
     names = [f"{function.__module__}:{function.__name__}" for function in functions]
     with tempfile.TemporaryDirectory() as folder:
-        script = BARE + "from parallel.launch import be_a_rank; be_a_rank()"
+        script = BARE + "from keras_backend.parallel.launch import be_a_rank; be_a_rank()"
         done = mpiexec(ranks, "-c", script, *names, cwd=folder, **environment)
         assert done.returncode == 0, done.stderr
         found = [pickle.loads(Path(folder, f"{rank}.pkl").read_bytes()) for rank in range(ranks)]

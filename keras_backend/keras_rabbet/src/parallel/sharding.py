@@ -1,4 +1,4 @@
-"""Deals batches to the ranks, so that all take the same number of steps."""
+"""Shards the data among the ranks, so that all take the same number of steps."""
 
 import warnings
 from collections.abc import Iterator
@@ -13,10 +13,10 @@ from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
 
 from keras_rabbet.src.parallel import job
 from keras_rabbet.src.training.batches import count_samples, first_batch, with_arrays
-from rabbet_kernels.ranks import Group
+from rabbet_kernels.ranks import ProcessGroup
 
 
-class Share(NamedTuple):
+class Shard(NamedTuple):
     """This rank's part of a global batch, and how many samples each rank has. A rank with none
     holds a copy of another's batch, so that it can take the same step, to no effect."""
 
@@ -24,8 +24,8 @@ class Share(NamedTuple):
     samples: list[int]
 
 
-def share_out(group: Group, model: Any, batch: Any) -> Share | None:
-    """None, once no rank has any samples."""
+def exchange_shards(group: ProcessGroup, model: Any, batch: Any) -> Shard | None:
+    """Tells all ranks the size of this one's `batch`. None, once no rank has any samples."""
     with group.sharing_errors():
         data = with_arrays(model, batch)
         own = 0 if batch is None else count_samples(data[0] if isinstance(data, tuple) else data)
@@ -33,16 +33,18 @@ def share_out(group: Group, model: Any, batch: Any) -> Share | None:
     if not any(samples):
         return None
     if not all(samples):
-        lender = next(rank for rank, count in enumerate(samples) if count)
-        lent = group.exchange("lending a batch", batch if group.rank == lender else None)[lender]
-        batch = batch if own else lent
-    return Share(batch, samples)
+        source = next(rank for rank, count in enumerate(samples) if count)
+        copy = group.exchange("copying a batch", batch if group.rank == source else None)[source]
+        batch = batch if own else copy
+    return Shard(batch, samples)
 
 
-class Dealer(DataAdapter):
-    """Yields a `Share` on every rank for as long as any has a batch."""
+class ShardingAdapter(DataAdapter):
+    """Yields a `Shard` on every rank for as long as any has a batch."""
 
-    def __init__(self, group: Group, model: Any, data: tuple[Any, ...], **options: Any) -> None:
+    def __init__(
+        self, group: ProcessGroup, model: Any, data: tuple[Any, ...], **options: Any
+    ) -> None:
         self._group, self._model = group, model
         with group.sharing_errors():
             self._own = own = self._adapter(data, **options)
@@ -74,22 +76,22 @@ class Dealer(DataAdapter):
         # A PyDataset's workers would wait for ever for a first batch.
         return iter(()) if self._own.num_batches == 0 else self._own.get_numpy_iterator()
 
-    def get_numpy_iterator(self) -> Iterator[Share]:
+    def get_numpy_iterator(self) -> Iterator[Shard]:
         batches = self._own_batches()
         while True:
             with self._group.sharing_errors():
                 batch = next(batches, None)
-            if (share := share_out(self._group, self._model, batch)) is None:
+            if (shard := exchange_shards(self._group, self._model, batch)) is None:
                 return
-            yield share
+            yield shard
 
     def first_batch(self) -> Any:
         with self._group.sharing_errors():
             batch = None if self._own.num_batches == 0 else first_batch(self._own)
-        share = share_out(self._group, self._model, batch)
-        if share is None:
+        shard = exchange_shards(self._group, self._model, batch)
+        if shard is None:
             raise ValueError("The model needs at least one sample, but `x` holds none.")
-        return share.batch
+        return shard.batch
 
     def on_epoch_begin(self) -> None:
         self._own.on_epoch_begin()

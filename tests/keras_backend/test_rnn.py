@@ -77,7 +77,7 @@ def test_a_built_in_layer_stays_one_loop_when_unrolled(name):
 
 
 class Ponder(layers.Layer):
-    """Takes as many noisy turns as its input says."""
+    """Takes as many noisy iterations as its input says."""
 
     def __init__(self, loop):
         super().__init__()
@@ -91,13 +91,15 @@ class Ponder(layers.Layer):
         self.dense.build(shape)
 
     def call(self, x, training=False):
-        def turn(_, h):
+        def iteration(_, h):
             return h + 0.1 * self.dense(self.drop(h, training=training))
 
-        turns = ops.cast(ops.max(ops.abs(x)) * 4, "int32")
+        iterations = ops.cast(ops.max(ops.abs(x)) * 4, "int32")
         if self.loop == "fori":
-            return ops.fori_loop(0, turns, turn, x)
-        return ops.while_loop(lambda i, _: i < turns, lambda i, h: (i + 1, turn(i, h)), (0, x))[1]
+            return ops.fori_loop(0, iterations, iteration, x)
+        return ops.while_loop(
+            lambda i, _: i < iterations, lambda i, h: (i + 1, iteration(i, h)), (0, x)
+        )[1]
 
 
 class Spell(layers.Layer):

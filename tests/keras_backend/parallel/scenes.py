@@ -12,7 +12,7 @@ import pytest
 from keras import layers
 
 import rabbet
-from parallel.trainings import QUIET, Sentences, X, Y, dense, tagger
+from keras_backend.parallel.trainings import QUIET, Sentences, X, Y, dense, tagger
 from rabbet.distributed import all_reduce, broadcast, rank, size
 from rabbet.runtime import devices
 from rabbet_kernels import ranks
@@ -62,7 +62,7 @@ def in_pieces():
     def fail():
         with group.sharing_errors():
             assert rank() == 0, "long " * 99
-            group.vote("nothing")
+            group.barrier("nothing")
 
     group = ranks.group
     with pytest.MonkeyPatch.context() as patch:
