@@ -71,13 +71,13 @@ class Variable(Announcing, KerasVariable):
         return self.value
 
     def __rabbet_variable__(self) -> Tensor:
-        return uncast_value(self, get_stateless_scope())
+        return stored_value(self, get_stateless_scope())
 
     def __index__(self) -> int:
         return self.value.__index__()
 
 
-def uncast_value(variable: Variable, scope: StatelessScope | None) -> Tensor:
+def stored_value(variable: Variable, scope: StatelessScope | None) -> Tensor:
     """What each read of `variable` in `scope` starts from, before any mixed-precision cast."""
     value = None if scope is None else scope.get_current_value(variable)
     value = variable._value if value is None else value

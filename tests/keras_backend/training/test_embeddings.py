@@ -104,6 +104,24 @@ def test_no_cast_hides_a_bad_id(kind, dtype):
         assert_close(run(np.array([[99, 8.9], [np.nan, -0.5]])), run(np.array([[0, 8], [0, 0]])))
 
 
+SUB_GRAPHS = {
+    "branch": lambda body, x: keras.ops.cond(x[0, 0] == 0, body, body),
+    "loop": lambda body, x: keras.ops.map(lambda _: body(), x)[0],
+    "remat": lambda body, x: rabbet.grad(keras.remat(lambda scale: (body() * scale).sum()))(1.0),
+}
+
+
+@pytest.mark.parametrize("kind", SUB_GRAPHS)
+def test_an_inputs_cast_hides_no_id_that_is_sliced_in_a_sub_graph(kind):
+    table = layers.Embedding(9, 4)
+    table.build()
+    layer = layers.Lambda(lambda x: SUB_GRAPHS[kind](lambda: table(x[:, 1]), x), lambda _: (1,))
+    model = keras.Sequential([keras.Input((2,), dtype="int32"), layer])
+    for run in (model, model.predict_on_batch):
+        with pytest.raises(rabbet.BoundsError, match=f"id {2**32 + 1} "):
+            run(np.array([[0, 2**32 + 1]]))
+
+
 def test_take_wraps_elsewhere_and_keras_filters_stay():
     assert keras.ops.take(np.arange(3), [-3, -1]).tolist() == [0, 2]
     assert keras.ops.one_hot([-1, 3], 3).tolist() == [[0, 0, 0]] * 2

@@ -37,7 +37,7 @@ def _wrap_overrides(base: Any, name: str, wrapper: Callable[[Any], Any]) -> None
         if name in vars(subclass):
             setattr(subclass, name, wrapper(getattr(subclass, name)))
 
-    def descendants(parent: type) -> set[type]:
+    def descendants(parent: Any) -> set[type]:
         return {x for child in parent.__subclasses__() for x in (child, *descendants(child))}
 
     earlier = vars(base).get("__init_subclass__")

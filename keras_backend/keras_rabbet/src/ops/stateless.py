@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from keras.src.backend.common.stateless_scope import StatelessScope, get_stateless_scope
 
 import rabbet
-from keras_rabbet.src.variable import Variable, uncast_value
+from keras_rabbet.src.variable import Variable, stored_value
 from rabbet import Tensor
 from rabbet.core.context import context
 from rabbet.core.state import Cell, Frame, transaction
@@ -27,7 +27,7 @@ class _LiftedScope(StatelessScope):
     def _cell_of(self, variable: Variable) -> Cell:
         if id(variable) not in self.cells:
             with context.using(**self._surroundings):
-                value = uncast_value(variable, self._outer)
+                value = stored_value(variable, self._outer)
             with context.outside_traces():
                 cell = Cell(rabbet.zeros(value.shape, value.dtype))
             self._frame.values[cell] = value
