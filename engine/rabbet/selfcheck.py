@@ -169,7 +169,9 @@ PROBES = {
         )
     },
     "3 x 3 convolution of many channels": Probe(_wide_windows, [(3, 11, 12, 17), (3, 3, 17, 19)]),
-    "thin and packed products": Probe(_uneven_products, [(3, 131), (4099, 131)], derivatives=0),
+    "few rows, few columns and packing": Probe(
+        _uneven_products, [(3, 131), (4099, 131)], derivatives=0
+    ),
     "long sums": Probe(_long_sums, [(1100, 131)], derivatives=0),
     "attention, norms, losses and RNNs": Probe(_layers, [(3, 7, 6), (6, 20), (5, 20)]),
     "control flow": Probe(_control_flow, [(41,)]),

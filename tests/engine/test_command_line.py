@@ -69,7 +69,7 @@ def kernels_in(files, pattern):
 def test_check_launches_every_c_kernel():
     steps, repeated = launches_of_check(devices.cpu())
     launched = {step.kernel.name for step in steps if not step.kernel.name.startswith("loop_")}
-    assert launched == kernels_in("cpu/c/*.c", r"^\w*KERNEL\((\w+)\)")
+    assert launched == kernels_in("cpu/c/*.c", r"^\w*KERNEL\((\w+)")
     packed = [step.reads[1] for step in repeated if step.kernel.name == "contract"]
     assert any(len(panels.shape) == 3 for panels in packed)
 

@@ -16,11 +16,12 @@ from rabbet.transforms.control import while_gradient
 from rabbet_kernels.cpu import (
     contraction,
     depthwise,
+    few_columns,
+    few_rows,
     indexing,
     launch,
     loops,
-    machine,
-    thin,
+    toolchain,
     winograd,
 )
 from rabbet_kernels.cpu.cache import KernelCache
@@ -39,7 +40,8 @@ _LOW_THRESHOLDS = {
     indexing: {"TASK_ELEMENTS": 128, "_BUSY": 4},
     loops: {"TASK_ELEMENTS": 128, "_LONG_SUM": 256, "_MIN_PARTIAL_ITEMS": 8, "_SMALL_SHARE": 2},
     contraction: {"_TASK_PRODUCTS": 512, "LONG_SUM": 1},
-    thin: {"_THIN_ELEMENTS": 512, "LONG_SUM": 64, "_LONG_DOT": 128},
+    few_columns: {"_TASK_ELEMENTS": 512},
+    few_rows: {"_MIN_ELEMENTS": 512, "LONG_SUM": 64, "_LONG_DOT": 128},
     winograd: {"_MIN_TILES": 4, "LONG_SUM": 1},
 }
 
@@ -92,8 +94,8 @@ def buffers_apart():
 
 
 def hand_written_kernels():
-    text = "\n".join(path.read_text("utf-8") for path in machine.SOURCES.glob("*.c"))
-    return set(re.findall(r"^\w*KERNEL\((\w+)\)", text, re.MULTILINE))
+    text = "\n".join(path.read_text("utf-8") for path in toolchain.SOURCES.glob("*.c"))
+    return set(re.findall(r"^\w*KERNEL\((\w+)", text, re.MULTILINE))
 
 
 def _sure_launches(steps):

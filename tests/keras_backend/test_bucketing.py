@@ -12,7 +12,7 @@ from helpers import assert_close, normal
 from keras_rabbet import BucketedDataset
 from rabbet.compiler.pipeline import compile_graph
 from rabbet.runtime import devices
-from rabbet_kernels.cpu.machine import Toolchain
+from rabbet_kernels.cpu.toolchain import Toolchain
 
 
 class ByLength(keras.Model):

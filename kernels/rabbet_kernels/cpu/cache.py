@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rabbet_kernels.common.naming import digest
-from rabbet_kernels.cpu.machine import Toolchain, usable_cores
+from rabbet_kernels.cpu.machine import usable_cores
+from rabbet_kernels.cpu.toolchain import Toolchain
 from rabbet_kernels.errors import DeviceError
 
 _SOURCES_PER_JOB = 4  # Fewer than this do not repay starting another compiler.

@@ -1,4 +1,4 @@
-"""Convolution and both its gradients, as contractions of overlapping views."""
+"""Convolution and both its gradients, as products of overlapping views."""
 
 import itertools
 import math
@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rabbet_kernels.common.expansion import by_group, contiguous
-from rabbet_kernels.cpu.contraction import Contractor
+from rabbet_kernels.common.product import Product
+from rabbet_kernels.cpu.multiply import multiply
+from rabbet_kernels.cpu.target import Target
 from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Call, Loop, Step
 from rabbet_kernels.ir.window import Span, Window
@@ -43,23 +45,23 @@ def _patches(x: View, window: Window, groups: int, steps: list[Step]) -> View:
     return by_group(patches, groups)
 
 
-def conv(contractor: Contractor, call: Call) -> list[Step]:
+def conv(target: Target, call: Call) -> list[Step]:
     (x, kernel), (y,) = call.reads, call.writes
     window, groups = call.params["window"], call.params["groups"]
     steps: list[Step] = []
     a = _patches(x, window, groups, steps)
     b, c = by_group(kernel, groups), by_group(y, groups)
-    return steps + contractor.contract(a, b, c, batch_rank=1, depth_rank=len(window) + 1)
+    return steps + multiply(target, Product(a, b, c, batch_rank=1))
 
 
-def conv_kernel_grad(contractor: Contractor, call: Call) -> list[Step]:
+def conv_kernel_grad(target: Target, call: Call) -> list[Step]:
     (x, grad), (dk,) = call.reads, call.writes
     window, groups = call.params["window"], call.params["groups"]
     steps: list[Step] = []
     patches, first_tap = _patches(x, window, groups, steps), len(window) + 2
     a = patches.transpose((0, *range(first_tap, len(patches.shape)), *range(1, first_tap)))
     b, c = by_group(grad, groups), by_group(dk, groups)
-    return steps + contractor.contract(a, b, c, batch_rank=1, depth_rank=len(window) + 1)
+    return steps + multiply(target, Product(a, b, c, batch_rank=1))
 
 
 class Phase(NamedTuple):
@@ -88,7 +90,7 @@ def phases(span: Span) -> list[Phase]:
     return found
 
 
-def conv_input_grad(contractor: Contractor, call: Call) -> list[Step]:
+def conv_input_grad(target: Target, call: Call) -> list[Step]:
     (dx,), window, groups = call.writes, call.params["window"], call.params["groups"]
     steps: list[Step] = []
     per_axis = [phases(span) for span in window]
@@ -109,5 +111,8 @@ def conv_input_grad(contractor: Contractor, call: Call) -> list[Step]:
         # Every block of rows packs b, so transposing it once beforehand pays.
         (b,) = contiguous([by_group(taps, groups).transpose(swapped)], steps)
         c = by_group(inputs, groups)
-        steps += contractor.contract(a, b, c, batch_rank=1, depth_rank=len(window) + 1)
+        steps += multiply(target, Product(a, b, c, batch_rank=1))
     return steps
+
+
+PASSES = {"conv": conv, "conv_input_grad": conv_input_grad, "conv_kernel_grad": conv_kernel_grad}

@@ -2,12 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from rabbet_kernels.common.expansion import ceil_div, combine_partials, contiguous, is_depthwise
-from rabbet_kernels.cpu.contraction import Contractor
+from rabbet_kernels.common.structs import Struct
 from rabbet_kernels.cpu.convolution import Phase, phases
-from rabbet_kernels.cpu.launch import Launch, divide_work, even_blocks, library_kernel
+from rabbet_kernels.cpu.launch import Partition, divide_evenly, divide_work
+from rabbet_kernels.cpu.library import Library
+from rabbet_kernels.cpu.target import Target
 from rabbet_kernels.ir.dtypes import LONG_SUM
 from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Call, Step
@@ -18,72 +21,140 @@ _MAX_PARTIAL_SUMS = 32
 _PRODUCTS_PER_ELEMENT = 4  # That take as long as one element of a plain pass over memory.
 
 
+class DepthwiseSpan(NamedTuple):
+    pixels: int
+    sources: int
+    size: int
+    stride: int
+    dilation: int
+    low: int
+
+
+class DepthwiseRun(NamedTuple):
+    """Pixels of a row that have the same taps."""
+
+    pixels: int
+    taps: int
+    # The offsets of the first pixel, and of its first source and weight.
+    pixel: int
+    source: int
+    weight: int
+
+
+class DepthwiseArgs(Struct):
+    rows: int
+    rows_per_task: int
+    channels: int
+    is_backward: int
+    long_sum: int  # The additions after which a gradient's sums are set aside.
+    depth: DepthwiseSpan
+    height: DepthwiseSpan
+    width: DepthwiseSpan
+    runs: Sequence[DepthwiseRun]
+    # Strides within any run.
+    pixel_step: int
+    source_per_pixel: int
+    weight_step: int
+    source_per_tap: int
+
+
+LIBRARY = Library(
+    ("depthwise.c",),
+    {"depthwise": DepthwiseArgs, "depthwise_kernel_grad": DepthwiseArgs},
+    {"MAX_TAPS": _MAX_TAPS},
+)
+
+
 def suits(call: Call) -> bool:
     return is_depthwise(call) and tap_count(call.params["window"]) <= _MAX_TAPS
 
 
-def _runs(phase: Phase) -> Iterator[tuple[int, int, int, int, int]]:
-    """The pixels with the same taps: the first, how many, its first source and tap, how many."""
+def _runs(phase: Phase, channels: int) -> Iterator[DepthwiseRun]:
     pixels, taps, span = phase
     reached = [outputs for tap in range(span.size) if (outputs := span.outputs_reached(tap))]
     cuts = {0, span.output, *(r.start for r in reached), *(r.stop for r in reached)}
     for start, stop in itertools.pairwise(sorted(cuts)):
         inside = span.taps_inside(start)
         source, tap = span.position(start, inside.start), taps.start + inside.start * taps.step
-        yield pixels[start], stop - start, source, tap, len(inside)
+        yield DepthwiseRun(
+            pixels=stop - start,
+            taps=len(inside),
+            pixel=pixels[start] * channels,
+            source=source * channels,
+            weight=tap * channels,
+        )
 
 
-def _layout(window: Window, channels: int, is_backward: bool) -> list[int]:
-    """The `Layout` of depthwise.c, from `channels` on."""
-    words, spans = [channels, int(is_backward)], in_three_dimensions(window)
-    for s in spans:
-        pixels, sources = (s.input, s.output) if is_backward else (s.output, s.input)
-        words += [pixels, sources, s.size, s.stride, s.dilation, s.low]
-    width = spans[-1]
-    found = phases(width) if is_backward else [Phase(range(width.output), range(width.size), width)]
+def _arguments(
+    pixels: View, window: Window, rows_per_task: int, is_backward: bool
+) -> DepthwiseArgs:
+    spans, channels = in_three_dimensions(window), pixels.shape[-1]
+    depth, height, width = (
+        DepthwiseSpan(
+            pixels=span.input if is_backward else span.output,
+            sources=span.output if is_backward else span.input,
+            size=span.size,
+            stride=span.stride,
+            dilation=span.dilation,
+            low=span.low,
+        )
+        for span in spans
+    )
+    last = spans[-1]
+    found = phases(last) if is_backward else [Phase(range(last.output), range(last.size), last)]
     steps = [(p.pixels.step, p.span.stride, p.taps.step, p.span.dilation) for p in found]
-    runs = [run for phase in found for run in _runs(phase)]
-    words += [*(step * channels for step in max(steps, default=[0] * 4)), len(runs)]
-    for pixel, count, source, tap, taps in runs:
-        words += [pixel * channels, count, source * channels, tap * channels, taps]
-    return words
+    pixel_step, source_per_pixel, weight_step, source_per_tap = max(steps, default=(0, 0, 0, 0))
+    return DepthwiseArgs(
+        rows=math.prod(pixels.shape[:-2]),
+        rows_per_task=rows_per_task,
+        channels=channels,
+        is_backward=is_backward,
+        long_sum=LONG_SUM,
+        depth=depth,
+        height=height,
+        width=width,
+        runs=[run for phase in found for run in _runs(phase, channels)],
+        pixel_step=pixel_step * channels,
+        source_per_pixel=source_per_pixel * channels,
+        weight_step=weight_step * channels,
+        source_per_tap=source_per_tap * channels,
+    )
 
 
-def _divided(pixels: View, window: Window) -> tuple[int, int, int]:
-    """The rows of `pixels`, those of a task, and the number of tasks."""
+def _divide_rows(pixels: View, window: Window) -> Partition:
     rows, length = math.prod(pixels.shape[:-2]), math.prod(pixels.shape[-2:])
     products = length * tap_count(window)
-    return rows, *divide_work(rows, max(products // _PRODUCTS_PER_ELEMENT, length))
+    return divide_work(rows, max(products // _PRODUCTS_PER_ELEMENT, length))
 
 
-def _launch(name: str, reads: tuple[View, ...], out: View, args: list[int], tasks: int) -> Launch:
-    kernel = library_kernel("depthwise.c", name, out.dtype, MAX_TAPS=_MAX_TAPS, LONG_SUM=LONG_SUM)
-    return Launch(reads, (out,), kernel, args, tasks)
-
-
-def _to_pixels(call: Call, is_backward: bool) -> list[Step]:
+def _to_pixels(target: Target, call: Call, is_backward: bool) -> list[Step]:
     steps: list[Step] = []
     reads, (out,), window = contiguous(call.reads, steps), call.writes, call.params["window"]
-    rows, chunk, tasks = _divided(out, window)
-    args = [rows, chunk, *_layout(window, out.shape[-1], is_backward)]
-    return [*steps, _launch("depthwise", reads, out, args, tasks)]
+    chunk, tasks = _divide_rows(out, window)
+    args = _arguments(out, window, chunk, is_backward)
+    return [*steps, LIBRARY.launch(target, "depthwise", out.dtype, reads, (out,), args, tasks)]
 
 
-def conv(_contractor: Contractor, call: Call) -> list[Step]:
-    return _to_pixels(call, is_backward=False)
+def conv(target: Target, call: Call) -> list[Step]:
+    return _to_pixels(target, call, is_backward=False)
 
 
-def conv_input_grad(_contractor: Contractor, call: Call) -> list[Step]:
-    return _to_pixels(call, is_backward=True)
+def conv_input_grad(target: Target, call: Call) -> list[Step]:
+    return _to_pixels(target, call, is_backward=True)
 
 
-def conv_kernel_grad(_contractor: Contractor, call: Call) -> list[Step]:
+def conv_kernel_grad(target: Target, call: Call) -> list[Step]:
     steps: list[Step] = []
-    reads, (dk,), window = contiguous(call.reads, steps), call.writes, call.params["window"]
-    rows, _, tasks = _divided(reads[1], window)
-    worth_adding = ceil_div(reads[1].size, 2 * dk.size)  # Partial sums stay smaller than the data.
-    chunk, tasks = even_blocks(rows, min(tasks, worth_adding, _MAX_PARTIAL_SUMS))
+    (x, grad), (dk,), window = contiguous(call.reads, steps), call.writes, call.params["window"]
+    worth_adding = ceil_div(grad.size, 2 * dk.size)  # Partial sums stay smaller than the data.
+    most = min(_divide_rows(grad, window).pieces, worth_adding, _MAX_PARTIAL_SUMS)
+    chunk, tasks = divide_evenly(math.prod(grad.shape[:-2]), most)
     partials = View.fresh((2 * tasks, *dk.shape), dk.dtype)
-    args = [rows, chunk, *_layout(window, dk.shape[-1], is_backward=False)]
-    launch = _launch("depthwise_kernel_grad", reads, partials, args, tasks)
+    args = _arguments(grad, window, chunk, is_backward=False)
+    launch = LIBRARY.launch(
+        target, "depthwise_kernel_grad", dk.dtype, (x, grad), (partials,), args, tasks
+    )
     return [*steps, launch, combine_partials(partials, dk)]
+
+
+PASSES = {"conv": conv, "conv_input_grad": conv_input_grad, "conv_kernel_grad": conv_kernel_grad}

@@ -1,4 +1,4 @@
-"""The CPU as a device: which C kernel serves which primitive, and loading a plan's kernels."""
+"""The CPU as a device: kernels chosen for a target, and supplied by the C compiler."""
 
 import ctypes
 import functools
@@ -6,54 +6,39 @@ import platform
 
 import numpy as np
 
-from rabbet_kernels.common import expressions
 from rabbet_kernels.common.device import Arena, Device, Program, Storage, on_host
-from rabbet_kernels.cpu import (
-    contraction,
-    convolution,
-    depthwise,
-    indexing,
-    pooling,
-    program,
-    winograd,
-)
+from rabbet_kernels.cpu import program
 from rabbet_kernels.cpu.cache import KernelCache, Source
-from rabbet_kernels.cpu.launch import C_TYPES, Launch
+from rabbet_kernels.cpu.launch import Launch
 from rabbet_kernels.cpu.loops import expand_loop
-from rabbet_kernels.cpu.machine import Toolchain, thread_count
-from rabbet_kernels.ir.plan import Call, Loop, Plan, Step, walk
+from rabbet_kernels.cpu.machine import thread_count
+from rabbet_kernels.cpu.selection import kernels_for
+from rabbet_kernels.cpu.target import Target
+from rabbet_kernels.cpu.toolchain import Toolchain
+from rabbet_kernels.ir.plan import Loop, Plan, Step, walk
 
-_FLOATS = ("float32", "float64")
 _RUNTIME = Source('#define _GNU_SOURCE\n#include "runtime.c"', ("-pthread",))
 
 
 class CpuDevice(Device):
-    def __init__(self, sharers: int = 1) -> None:
-        toolchain = self._toolchain = Toolchain()
-        self._threads = thread_count(sharers)
-        self._cache = KernelCache(toolchain)
+    def __init__(self, sharers: int = 1, target: Target | None = None) -> None:
+        """Given a target, it needs no compiler until a plan is loaded."""
+        self.target = target or self._toolchain.target(thread_count(sharers))
+        self.kernels = kernels_for(self.target)
         self._arena = Arena(program.allocate)
-        self._contractor = contraction.Contractor(
-            toolchain.vector_bytes, toolchain.vector_registers, self._threads
-        )
-        self.kernels = {
-            "matmul": (contraction.DTYPES, self._contractor.matmul),
-            "conv": (_FLOATS, self._convolve),
-            "conv_input_grad": (_FLOATS, self._convolve),
-            "conv_kernel_grad": (_FLOATS, self._convolve),
-            **dict.fromkeys(pooling.POOLS, (_FLOATS, pooling.pool)),
-            "check_index": (C_TYPES, indexing.check_index),
-            "gather": (expressions.DTYPES, indexing.gather),
-            "scatter": (C_TYPES, indexing.scatter),
-            "cumsum": (C_TYPES, indexing.cumsum),
-            "argsort": (C_TYPES, indexing.argsort),
-            "random_bits": (C_TYPES, indexing.random_bits),
-        }
+
+    @functools.cached_property
+    def _toolchain(self) -> Toolchain:
+        return Toolchain()
+
+    @functools.cached_property
+    def _cache(self) -> KernelCache:
+        return KernelCache(self._toolchain)
 
     def describe(self) -> dict[str, str]:
-        width = 8 * self._toolchain.vector_bytes
+        threads, width = self.target.threads, 8 * self.target.vector_bytes
         return {
-            "device": f"{platform.machine()} CPU, {self._threads} threads, {width}-bit vectors",
+            "device": f"{platform.machine()} CPU, {threads} threads, {width}-bit vectors",
             "compiler": self._toolchain.run(["--version"], source="").splitlines()[0],
             "cache": str(self._cache.folder or "none"),
         }
@@ -66,11 +51,7 @@ class CpuDevice(Device):
         target[...] = on_host(value)
 
     def expand_loop(self, loop: Loop) -> list[Step]:
-        return expand_loop(loop)
-
-    def _convolve(self, call: Call) -> list[Step]:
-        method = next((m for m in (depthwise, winograd) if m.suits(call)), convolution)
-        return getattr(method, call.op)(self._contractor, call)
+        return expand_loop(self.target, loop)
 
     def load(self, plan: Plan, *, is_step: bool = True) -> Program:
         kernels = dict.fromkeys(s.kernel for s in walk(plan.steps) if isinstance(s, Launch))
@@ -81,5 +62,5 @@ class CpuDevice(Device):
         }
         run_plan = libraries[_RUNTIME]["run_plan"]
         run_plan.argtypes, run_plan.restype = [ctypes.c_int64] * 5, ctypes.c_int64
-        run = functools.partial(run_plan, self._threads)
+        run = functools.partial(run_plan, self.target.threads)
         return program.CpuProgram(plan, functions, run, self._arena)

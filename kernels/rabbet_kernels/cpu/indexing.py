@@ -1,13 +1,10 @@
 """Launches of indexing.c, long_sums.c and random.c."""
 
 from rabbet_kernels.common.expansion import around, ceil_div, contiguous
-from rabbet_kernels.cpu.launch import (
-    TASK_ELEMENTS,
-    Kernel,
-    Launch,
-    divide_work,
-    library_kernel,
-)
+from rabbet_kernels.common.structs import Struct
+from rabbet_kernels.cpu.launch import TASK_ELEMENTS, divide_work
+from rabbet_kernels.cpu.library import Library
+from rabbet_kernels.cpu.target import Target
 from rabbet_kernels.ir.dtypes import ITEMSIZE, sum_dtype
 from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Call, Loop, Step
@@ -15,70 +12,118 @@ from rabbet_kernels.ir.plan import Call, Loop, Step
 _BUSY = 256  # The updates after which a row of a long scatter gets wide totals.
 
 
-def _long_sum(name: str) -> Kernel:
-    return library_kernel("long_sums.c", name, "float32", BUSY=_BUSY)
+class CheckIndexArgs(Struct):
+    count: int
+    size: int
+    lowest: int
 
 
-def check_index(call: Call) -> list[Step]:
+class LookupArgs(Struct):
+    """A table seen as (outer, size, inner), and `count` positions along its middle axis."""
+
+    outer: int
+    size: int
+    inner: int
+    count: int
+    chunk: int  # A task's rows of the result in `gather`, and its outer slices in a scatter.
+
+
+class LongScatterArgs(Struct):
+    lookup: LookupArgs
+    busy: int
+
+
+class AlongAxisArgs(Struct):
+    """An array seen as (outer, size, inner), of which a task takes `chunk` outer slices."""
+
+    outer: int
+    size: int
+    inner: int
+    chunk: int
+
+
+class RandomBitsArgs(Struct):
+    count: int
+    chunk: int
+
+
+INDEXING = Library(
+    ("indexing.c",),
+    {
+        "check_index": CheckIndexArgs,
+        **dict.fromkeys(("gather", "scatter_set", "scatter_add"), LookupArgs),
+        **dict.fromkeys(("cumsum", "argsort"), AlongAxisArgs),
+    },
+)
+LONG_SUMS = Library(
+    ("long_sums.c",), {"long_cumsum": AlongAxisArgs, "long_scatter_add": LongScatterArgs}
+)
+RANDOM = Library(("random.c",), {"random_bits": RandomBitsArgs})
+
+
+def check_index(target: Target, call: Call) -> list[Step]:
     steps: list[Step] = []
     (x,) = contiguous(call.reads, steps)
-    kernel = library_kernel("indexing.c", "check_index", x.dtype)
-    args = [x.size, call.params["size"], call.params["lowest"]]
+    args = CheckIndexArgs(count=x.size, size=call.params["size"], lowest=call.params["lowest"])
     checks = Call((x,), call.writes, call.op, call.params)
-    return [*steps, Launch((x,), call.writes, kernel, args, checks=checks)]
+    launch = INDEXING.launch(target, "check_index", x.dtype, (x,), call.writes, args, checks=checks)
+    return [*steps, launch]
 
 
-def gather(call: Call) -> list[Step]:
+def gather(target: Target, call: Call) -> list[Step]:
     steps: list[Step] = []
     table, positions = contiguous(call.reads, steps)
     outer, size, inner = around(table, call.params["axis"])
     chunk, tasks = divide_work(outer * positions.size, inner)
     # Only bits move, so any type of the same size will do, and float32's is compiled anyway.
     moved = {1: "uint8", 2: "uint16", 4: "float32", 8: "int64"}[ITEMSIZE[table.dtype]]
-    kernel = library_kernel("indexing.c", "gather", moved)
-    args = [outer, size, inner, positions.size, chunk]
-    return [*steps, Launch((table, positions), call.writes, kernel, args, tasks)]
+    args = LookupArgs(outer=outer, size=size, inner=inner, count=positions.size, chunk=chunk)
+    launch = INDEXING.launch(target, "gather", moved, (table, positions), call.writes, args, tasks)
+    return [*steps, launch]
 
 
-def scatter(call: Call) -> list[Step]:
+def scatter(target: Target, call: Call) -> list[Step]:
     (out,) = call.writes
     steps: list[Step] = [Loop.copy(call.reads[0], out)]
-    positions, updates = contiguous(call.reads[1:], steps)
-    outer, size, inner = around(out, call.params["axis"])
-    chunk, tasks = divide_work(outer, positions.size * inner)
-    name = "scatter_add" if call.params["add"] else "scatter_set"
-    kernel = library_kernel("indexing.c", name, out.dtype)
-    args, writes = [outer, size, inner, positions.size, chunk], call.writes
-    if call.params["add"] and sum_dtype(out.dtype, positions.size) != out.dtype:
-        kernel = _long_sum("long_scatter_add")
-        writes = out, View.fresh((tasks, positions.size // _BUSY, inner), "float64")
-    return [*steps, Launch((positions, updates), writes, kernel, args, tasks)]
+    reads = contiguous(call.reads[1:], steps)
+    (outer, size, inner), count = around(out, call.params["axis"]), reads[0].size
+    chunk, tasks = divide_work(outer, count * inner)
+    args = LookupArgs(outer=outer, size=size, inner=inner, count=count, chunk=chunk)
+    if call.params["add"] and sum_dtype(out.dtype, count) != out.dtype:
+        writes = out, View.fresh((tasks, count // _BUSY, inner), "float64")
+        long_args = LongScatterArgs(lookup=args, busy=_BUSY)
+        launch = LONG_SUMS.launch(
+            target, "long_scatter_add", out.dtype, reads, writes, long_args, tasks
+        )
+    else:
+        name = "scatter_add" if call.params["add"] else "scatter_set"
+        launch = INDEXING.launch(target, name, out.dtype, reads, (out,), args, tasks)
+    return [*steps, launch]
 
 
-def cumsum(call: Call) -> list[Step]:
+def cumsum(target: Target, call: Call) -> list[Step]:
     steps: list[Step] = []
     (x,) = contiguous(call.reads, steps)
     outer, size, inner = around(x, call.params["axis"])
     chunk, tasks = divide_work(outer, size * inner)
-    kernel = library_kernel("indexing.c", "cumsum", x.dtype)
-    if sum_dtype(x.dtype, size) != x.dtype:
-        kernel = _long_sum("long_cumsum")
-    return [*steps, Launch((x,), call.writes, kernel, [outer, size, inner, 0, chunk], tasks)]
+    is_long = sum_dtype(x.dtype, size) != x.dtype
+    library, name = (LONG_SUMS, "long_cumsum") if is_long else (INDEXING, "cumsum")
+    args = AlongAxisArgs(outer=outer, size=size, inner=inner, chunk=chunk)
+    return [*steps, library.launch(target, name, x.dtype, (x,), call.writes, args, tasks)]
 
 
-def argsort(call: Call) -> list[Step]:
+def argsort(target: Target, call: Call) -> list[Step]:
     steps: list[Step] = []
     (x,) = contiguous(call.reads, steps)
     outer, size, _ = around(x, len(x.shape) - 1)
     chunk, tasks = divide_work(outer, size * size.bit_length())
     writes = (*call.writes, View.fresh((tasks, size), "int32"))
-    kernel = library_kernel("indexing.c", "argsort", x.dtype)
-    return [*steps, Launch((x,), writes, kernel, [outer, size, 1, 0, chunk], tasks)]
+    args = AlongAxisArgs(outer=outer, size=size, inner=1, chunk=chunk)
+    return [*steps, INDEXING.launch(target, "argsort", x.dtype, (x,), writes, args, tasks)]
 
 
-def random_bits(call: Call) -> list[Step]:
+def random_bits(target: Target, call: Call) -> list[Step]:
     steps: list[Step] = []
     reads, count = contiguous(call.reads, steps), call.params["count"]
-    kernel = library_kernel("random.c", "random_bits", "uint32")
-    tasks = ceil_div(count, TASK_ELEMENTS)
-    return [*steps, Launch(reads, call.writes, kernel, [count, TASK_ELEMENTS], tasks)]
+    args, tasks = RandomBitsArgs(count=count, chunk=TASK_ELEMENTS), ceil_div(count, TASK_ELEMENTS)
+    return [*steps, RANDOM.launch(target, "random_bits", "uint32", reads, call.writes, args, tasks)]

@@ -2,16 +2,32 @@
 
 import enum
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rabbet_kernels.common.expressions import indent, render_body, render_combine, render_identity
 from rabbet_kernels.common.naming import digest
+from rabbet_kernels.common.structs import Struct, declare, define
 from rabbet_kernels.cpu.cache import Source
 from rabbet_kernels.cpu.launch import Kernel
 from rabbet_kernels.ir.plan import Instruction, Result
 
 # These can turn a subnormal into an ordinary number, so they must not take it for zero.
 _MAGNIFIERS = frozenset({"sqrt", "power", "divide", "fmod", "arctan2", "floor", "ceil"})
+
+
+class LoopArgs(Struct):
+    """Generated code covers the last two axes, a tile. Strides are listed operand by operand."""
+
+    sizes: Sequence[int]
+    split_axis: int
+    chunk: int  # A task covers so many positions of that axis.
+    # In bytes.
+    task_strides: Sequence[int]
+    outer_strides: Sequence[int]  # For one axis after another, up to the tile's.
+    # In elements.
+    row_strides: Sequence[int]
+    column_strides: Sequence[int]
 
 
 class Access(enum.Enum):
@@ -23,7 +39,9 @@ class Access(enum.Enum):
     STRIDED = enum.auto()
 
 
-class Operand(NamedTuple):
+class Pointer(NamedTuple):
+    """The variable `p<position>`, through which a loop reads or writes."""
+
     position: int
     dtype: str
     access: Access
@@ -49,7 +67,7 @@ class Operand(NamedTuple):
         return self.access in (Access.CONTIGUOUS, Access.STRIDED)
 
 
-def _write(out: Operand, result: Result, count: str) -> list[str]:
+def _write(out: Pointer, result: Result, count: str) -> list[str]:
     value, total = f"v{result.register}", f"total{out.position}"
     if result.reducer is None:
         return [out.store(value, count)]
@@ -62,7 +80,7 @@ def _write(out: Operand, result: Result, count: str) -> list[str]:
     return [render_combine(result.reducer, out.dtype, total, value)]
 
 
-def _row_total(out: Operand, reducer: str) -> tuple[str, list[str]]:
+def _row_total(out: Pointer, reducer: str) -> tuple[str, list[str]]:
     """The statement that opens a reduction along a row, and those that add it to memory."""
     i, dtype, total = out.position, out.dtype, f"total{out.position}"
     identity = render_identity(reducer, dtype)
@@ -88,9 +106,19 @@ def _runner(body: tuple[Instruction, ...]) -> str:
     return "run_tiles_without(ZERO_SUBNORMAL_INPUTS, " if ops & _MAGNIFIERS else "run_tiles("
 
 
+@functools.cache
+def _preamble(vector_bytes: int) -> str:
+    # Whatever its dtype, a value has as many lanes as a vector of float.
+    macros = define({"T": "float", "VECTOR_BYTES": vector_bytes})
+    return "\n".join([*macros, '#include "kernel.h"', *declare([LoopArgs]), '#include "loop.h"'])
+
+
 @functools.lru_cache(maxsize=4096)
 def loop_kernel(
-    operands: tuple[Operand, ...], body: tuple[Instruction, ...], results: tuple[Result, ...]
+    vector_bytes: int,
+    operands: tuple[Pointer, ...],
+    body: tuple[Instruction, ...],
+    results: tuple[Result, ...],
 ) -> Kernel:
     """`operands` are the loop's reads, then one write for each of `results`."""
     reads, writes = operands[: -len(results)], list(zip(operands[-len(results) :], results))
@@ -132,8 +160,9 @@ def loop_kernel(
     tile = "\n".join(indent(per_tile))
     name = f"loop_{digest(tile.encode())}"
     text = (
-        f'#include "loop.h"\nTILE({name}_tile) {{\n{tile}\n}}\n'
-        f"KERNEL({name}) {{ return {_runner(body)}{name}_tile, operands, args, task); }}"
+        f"{_preamble(vector_bytes)}\nTILE({name}_tile) {{\n{tile}\n}}\n"
+        f"KERNEL({name}, LoopArgs) {{\n"
+        f"    return {_runner(body)}{name}_tile, operands, args, task);\n}}"
     )
     # Fused multiply-adds would make a value depend on which loop happened to compute it.
     return Kernel(Source(text, ("-ffp-contract=off",), is_combinable=True), name)

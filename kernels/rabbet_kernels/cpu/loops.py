@@ -7,7 +7,8 @@ import math
 
 from rabbet_kernels.common.expansion import ceil_div, combine_partials, without_broadcast
 from rabbet_kernels.cpu.launch import TASK_ELEMENTS, Launch, divide_work
-from rabbet_kernels.cpu.loop_source import Access, Operand, loop_kernel
+from rabbet_kernels.cpu.loop_source import Access, LoopArgs, Pointer, loop_kernel
+from rabbet_kernels.cpu.target import Target
 from rabbet_kernels.ir.dtypes import ITEMSIZE, Shape, reduction_identity
 from rabbet_kernels.ir.memory import View, merge_axes, row_major_strides
 from rabbet_kernels.ir.plan import Loop, Step
@@ -77,7 +78,7 @@ def _rows_to_join(rows: int, columns: int, reduces: bool) -> int:
     return next(whole, lengths[-1]) // columns
 
 
-def _with_longer_rows(loop: Loop) -> list[Step]:
+def _with_longer_rows(target: Target, loop: Loop) -> list[Step]:
     """Several short rows as one. Empty where that does not apply.
 
     An operand that does not run on from row to row must be small, as a bias or a group's mean is.
@@ -87,14 +88,14 @@ def _with_longer_rows(loop: Loop) -> list[Step]:
     axes = merge_axes(zip(loop.shape, *(view.strides for view in views)))
     if len(axes) < 2 or size < 4 * TASK_ELEMENTS:
         return []
-    (*outer, rows, columns), *layouts = zip(*axes)
+    (*outer, rows, columns), *strides = zip(*axes)
     times = _rows_to_join(rows, columns, any(result.reducer for result in loop.results))
     if times == 1:
         return []
 
     shape, longer = (*outer, rows // times, times * columns), []
     before, after = list[Step](), list[Step]()
-    for i, (view, (*far, down, across)) in enumerate(zip(views, layouts)):
+    for i, (view, (*far, down, across)) in enumerate(zip(views, strides)):
         if down == across * columns:
             longer.append(view.restride(shape, (*far, down * times, across)))
             continue
@@ -114,14 +115,18 @@ def _with_longer_rows(loop: Loop) -> list[Step]:
             spread.restride(row_by_row, row_major_strides(row_by_row)).broadcast_to(shape)
         )
     reads, writes = tuple(longer[: len(loop.reads)]), tuple(longer[len(loop.reads) :])
-    return [*before, *_launched(Loop(reads, writes, shape, loop.body, loop.results)), *after]
+    return [
+        *before,
+        *_launched(target, Loop(reads, writes, shape, loop.body, loop.results)),
+        *after,
+    ]
 
 
-def expand_loop(loop: Loop) -> list[Step]:
-    return _with_longer_rows(loop) or _launched(loop)
+def expand_loop(target: Target, loop: Loop) -> list[Step]:
+    return _with_longer_rows(target, loop) or _launched(target, loop)
 
 
-def _launched(loop: Loop) -> list[Step]:
+def _launched(target: Target, loop: Loop) -> list[Step]:
     """The launch of `loop`, between the loops that start and finish its reductions."""
     views = [*loop.reads, *loop.writes]
     reducers = {len(loop.reads) + i: r.reducer for i, r in enumerate(loop.results) if r.reducer}
@@ -155,14 +160,20 @@ def _launched(loop: Loop) -> list[Step]:
     def in_bytes(element_strides: Shape | list[int]) -> list[int]:
         return [stride * ITEMSIZE[view.dtype] for stride, view in zip(element_strides, views)]
 
-    args = [len(views), len(axes), split_axis, chunk, *sizes, *in_bytes(task_strides)]
-    for outer in strides[:-2]:
-        args += in_bytes(outer)
-    args += [*strides[-2], *strides[-1]]
+    args = LoopArgs(
+        sizes=sizes,
+        split_axis=split_axis,
+        chunk=chunk,
+        task_strides=in_bytes(task_strides),
+        outer_strides=[stride for outer in strides[:-2] for stride in in_bytes(outer)],
+        row_strides=strides[-2],
+        column_strides=strides[-1],
+    )
     operands = tuple(
-        Operand(i, view.dtype, _access(strides[-2][i], strides[-1][i]))
+        Pointer(i, view.dtype, _access(strides[-2][i], strides[-1][i]))
         for i, view in enumerate(views)
     )
-    kernel = loop_kernel(operands, loop.body, loop.results)
+    kernel = loop_kernel(target.vector_bytes, operands, loop.body, loop.results)
     writes = tuple(views[len(loop.reads) :])
-    return [*before, Launch(loop.reads, writes, kernel, args, tasks, pointwise=True), *after]
+    launch = Launch(loop.reads, writes, kernel, args.words(), tasks, pointwise=True)
+    return [*before, launch, *after]

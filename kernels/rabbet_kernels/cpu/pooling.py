@@ -1,15 +1,43 @@
 """Launches of pooling.c: pooling and its gradients."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from rabbet_kernels.common.expansion import contiguous
-from rabbet_kernels.cpu.launch import Launch, divide_work, library_kernel
+from rabbet_kernels.common.structs import Struct
+from rabbet_kernels.cpu.launch import divide_work
+from rabbet_kernels.cpu.library import Library
+from rabbet_kernels.cpu.target import Target
 from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Call, Step
-from rabbet_kernels.ir.window import in_three_dimensions, tap_count
-
-POOLS = ("average_pool", "average_pool_grad", "max_pool", "max_pool_grad")
+from rabbet_kernels.ir.window import Span, in_three_dimensions, tap_count
 
 
-def pool(call: Call) -> list[Step]:
+class PoolReach(NamedTuple):
+    """The outputs of a row at which a tap is not on padding."""
+
+    first: int
+    outputs: int
+
+
+class PoolArgs(Struct):
+    rows: int  # Of the output.
+    rows_per_task: int
+    channels: int
+    depth: Span
+    height: Span
+    width: Span
+    reaches: Sequence[PoolReach]  # For each tap along the width.
+
+
+# Each kernel has the name of its primitive.
+LIBRARY = Library(
+    ("pooling.c",),
+    dict.fromkeys(("average_pool", "average_pool_grad", "max_pool", "max_pool_grad"), PoolArgs),
+)
+
+
+def pool(target: Target, call: Call) -> list[Step]:
     steps: list[Step] = []
     reads, (out,) = contiguous(call.reads, steps), call.writes
     spans = in_three_dimensions(call.params["window"])
@@ -25,16 +53,14 @@ def pool(call: Call) -> list[Step]:
     chunk, tasks = divide_work(units, unit * row_work)
     writes = (out, View.fresh((tasks, row_length), out.dtype)) if is_gradient else (out,)
 
-    args = [
-        batch * image_rows,
-        chunk * unit,
-        channels,
-        *depth.numbers,
-        *height.numbers,
-        *width.numbers,
-    ]
-    for tap in range(width.size):
-        outputs = width.outputs_reached(tap)
-        args += [outputs.start, len(outputs)]
-    kernel = library_kernel("pooling.c", call.op, out.dtype)
-    return [*steps, Launch(reads, writes, kernel, args, tasks)]
+    reached = map(width.outputs_reached, range(width.size))
+    args = PoolArgs(
+        rows=batch * image_rows,
+        rows_per_task=chunk * unit,
+        channels=channels,
+        depth=depth,
+        height=height,
+        width=width,
+        reaches=[PoolReach(first=outputs.start, outputs=len(outputs)) for outputs in reached],
+    )
+    return [*steps, LIBRARY.launch(target, call.op, out.dtype, reads, writes, args, tasks)]

@@ -1,9 +1,14 @@
-"""Launches of winograd.c, and the choice of when to use it."""
+"""Launches of Winograd's kernels, which winograd.h explains, and when to use them."""
+
+from typing import NamedTuple
 
 from rabbet_kernels.common.expansion import ceil_div, contiguous
-from rabbet_kernels.cpu.contraction import Contractor
-from rabbet_kernels.cpu.launch import Launch, library_kernel
-from rabbet_kernels.ir.dtypes import LONG_SUM
+from rabbet_kernels.common.structs import Struct
+from rabbet_kernels.cpu.launch import divide_evenly
+from rabbet_kernels.cpu.library import Library
+from rabbet_kernels.cpu.products import TILE_ROWS
+from rabbet_kernels.cpu.target import Target
+from rabbet_kernels.ir.dtypes import ITEMSIZE, LONG_SUM, Shape
 from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Call, Step
 
@@ -13,8 +18,60 @@ _MAX_CHANNELS_TO_CORRELATE = 256  # Past this, blocks are too short to repay loa
 _MIN_TILES = 96  # Fewer do not repay transforming the kernel.
 # Up to so many channels, so many tiles a block. Its 16 planes should stay in the L2 cache.
 _BLOCKS = ((64, 48), (256, 24), (512, 18), (1024, 6))
-_ROWS = 6
+_PLANES = 16
+_TASKS_PER_THREAD = 8
 _MAX_PARTS, _MAX_PARTIAL_ELEMENTS, _COLUMNS_PER_TASK = 16, 1 << 19, 64
+
+
+class ImageShape(NamedTuple):
+    height: int
+    width: int
+    channels: int
+
+
+class WinogradGeometry(Struct):
+    x: ImageShape
+    y: ImageShape
+    # The padding.
+    top: int
+    left: int
+    # The tiles of an image, and of the batch.
+    down: int
+    across: int
+    tiles: int
+    per_block: int
+    # The filters are taken a panel at a time.
+    panel_width: int
+    panels: int
+    weight_rows: int  # The channels, and room for a last tile of the microkernel to overhang.
+
+
+class WinogradConvolveArgs(Struct):
+    geometry: WinogradGeometry
+    tiles_per_task: int
+    # Of the kernel, whose filters are contiguous.
+    row_stride: int
+    column_stride: int
+    channel_stride: int
+
+
+class WinogradCorrelateArgs(Struct):
+    geometry: WinogradGeometry
+    parts: int
+    tiles_per_part: int
+    panels_per_task: int
+
+
+LIBRARY = Library(
+    ("winograd_convolve.c", "winograd_correlate.c"),
+    {
+        "winograd_transform_kernel": WinogradConvolveArgs,
+        "winograd_convolve": WinogradConvolveArgs,
+        "winograd_correlate": WinogradCorrelateArgs,
+        "winograd_restore_kernel": WinogradCorrelateArgs,
+    },
+    {"TILE_ROWS": TILE_ROWS, "MAX_CHANNELS": _CHANNELS[-1], "MAX_BLOCK_TILES": _BLOCKS[0][1]},
+)
 
 
 def _tiles(y: View) -> tuple[int, int]:
@@ -36,87 +93,97 @@ def suits(call: Call) -> bool:
         and not (is_correlation and channels > _MAX_CHANNELS_TO_CORRELATE)
         and y.shape[0] * down * across >= _MIN_TILES
         # Tiles that hang over the edge of a tiny image waste what the others save.
-        and 16 * down * across < 0.8 * 9 * y.shape[1] * y.shape[2]
+        and _PLANES * down * across < 0.8 * 9 * y.shape[1] * y.shape[2]
     )
 
 
-class _Layout:
-    def __init__(
-        self, contractor: Contractor, x: View, kernel: View, y: View, pads: list[int]
-    ) -> None:
-        self._vectors = contractor.vector_registers // 8
-        widest = self._vectors * contractor.vector_bytes // 4
-        # A panel wider than the filters would use only some of the cache's sets.
-        self.panel = min(widest, 1 << (y.shape[3] - 1).bit_length())
-        self.panels, self.rows = ceil_div(y.shape[3], self.panel), ceil_div(x.shape[3], _ROWS)
-        self.weights = (self.panels, 16, x.shape[3] + _ROWS - 1, self.panel)
-        down, across = _tiles(y)
-        self.tiles = y.shape[0] * down * across
-        self._words = [*x.shape[1:], *y.shape[1:], *pads, down, across, self.tiles]
-        self._kernel_strides = kernel.strides
-        self.block = next(tiles for most, tiles in _BLOCKS if x.shape[3] <= most)
-
-    def launch(
-        self,
-        name: str,
-        reads: tuple[View, ...],
-        writes: tuple[View, ...],
-        tasks: int,
-        *per_task: int,
-    ) -> Launch:
-        """`per_task` is the tiles and the panels."""
-        tiles, panels = per_task or (0, 0)
-        args = [*self._words, tiles, self.block, self.panel, self.panels, panels, self.weights[2]]
-        macros = {"TILE_VECTORS": self._vectors, "MAX_CHANNELS": _CHANNELS[-1]}
-        kernel = library_kernel("winograd.c", name, "float32", **macros, MAX_BLOCK=_BLOCKS[0][1])
-        return Launch(reads, writes, kernel, [*args, *self._kernel_strides], tasks)
+def _geometry(target: Target, x: View, y: View, pads: list[int]) -> WinogradGeometry:
+    (top, left), (down, across), channels, filters = pads, _tiles(y), x.shape[3], y.shape[3]
+    widest = target.tile_vectors * target.vector_bytes // ITEMSIZE["float32"]
+    # A panel wider than the filters would use only some of the cache's sets.
+    panel_width = min(widest, 1 << (filters - 1).bit_length())
+    return WinogradGeometry(
+        x=ImageShape(*x.shape[1:]),
+        y=ImageShape(*y.shape[1:]),
+        top=top,
+        left=left,
+        down=down,
+        across=across,
+        tiles=y.shape[0] * down * across,
+        per_block=next(tiles for most, tiles in _BLOCKS if channels <= most),
+        panel_width=panel_width,
+        panels=ceil_div(filters, panel_width),
+        weight_rows=channels + TILE_ROWS - 1,
+    )
 
 
-def _convolve(
-    contractor: Contractor, x: View, kernel: View, y: View, pads: list[int]
-) -> list[Step]:
+def _transformed_kernel_shape(geometry: WinogradGeometry) -> Shape:
+    return geometry.panels, _PLANES, geometry.weight_rows, geometry.panel_width
+
+
+def _convolve(target: Target, x: View, kernel: View, y: View, pads: list[int]) -> list[Step]:
     steps: list[Step] = []
     (x,) = contiguous([x], steps)
     if kernel.strides[-1] != 1:
         (kernel,) = contiguous([kernel], steps)
-    layout = _Layout(contractor, x, kernel, y, pads)
-    prepared = View.fresh(layout.weights, "float32"), View.fresh((layout.panels,), "int32")
-    per_task = ceil_div(ceil_div(layout.tiles, 8 * contractor.threads), layout.block) * layout.block
-    tasks = ceil_div(layout.tiles, per_task)
+    geometry = _geometry(target, x, y, pads)
+    panels, tiles = geometry.panels, geometry.tiles
+    is_uneven = View.fresh((panels,), "int32")
+    prepared = View.fresh(_transformed_kernel_shape(geometry), y.dtype), is_uneven
+    per_task, tasks = divide_evenly(tiles, _TASKS_PER_THREAD * target.threads, geometry.per_block)
+    args = WinogradConvolveArgs(
+        geometry=geometry,
+        tiles_per_task=per_task,
+        row_stride=kernel.strides[0],
+        column_stride=kernel.strides[1],
+        channel_stride=kernel.strides[2],
+    )
+    reads = x, kernel, *prepared
     return [
         *steps,
-        layout.launch("transform_kernel", (kernel,), prepared, layout.panels),
-        layout.launch("convolve", (x, kernel, *prepared), (y,), tasks, per_task, 0),
+        LIBRARY.launch(
+            target, "winograd_transform_kernel", y.dtype, (kernel,), prepared, args, panels
+        ),
+        LIBRARY.launch(target, "winograd_convolve", y.dtype, reads, (y,), args, tasks),
     ]
 
 
-def conv(contractor: Contractor, call: Call) -> list[Step]:
+def conv(target: Target, call: Call) -> list[Step]:
     pads = [span.low for span in call.params["window"]]
-    return _convolve(contractor, call.reads[0], call.reads[1], call.writes[0], pads)
+    return _convolve(target, call.reads[0], call.reads[1], call.writes[0], pads)
 
 
-def conv_input_grad(contractor: Contractor, call: Call) -> list[Step]:
+def conv_input_grad(target: Target, call: Call) -> list[Step]:
     (grad, kernel), backward = call.reads, range(2, -1, -1)
     turned = kernel.slice([backward, backward, *map(range, kernel.shape[2:])])
     pads = [2 - span.low for span in call.params["window"]]
-    return _convolve(contractor, grad, turned.transpose((0, 1, 3, 2)), call.writes[0], pads)
+    return _convolve(target, grad, turned.transpose((0, 1, 3, 2)), call.writes[0], pads)
 
 
-def conv_kernel_grad(contractor: Contractor, call: Call) -> list[Step]:
+def conv_kernel_grad(target: Target, call: Call) -> list[Step]:
     steps: list[Step] = []
     (x, grad), (out,) = contiguous(call.reads, steps), call.writes
-    layout = _Layout(contractor, x, out, grad, [span.low for span in call.params["window"]])
+    geometry = _geometry(target, x, grad, [span.low for span in call.params["window"]])
     # As in every sum, the parts follow from the shape alone.
-    most = min(_MAX_PARTIAL_ELEMENTS // (2 * out.size), layout.tiles // _MIN_TILES, _MAX_PARTS)
-    per_task = ceil_div(layout.tiles, 1 << max(most, 1).bit_length() - 1)
-    per_task = min(per_task, LONG_SUM * layout.block)
-    parts = ceil_div(layout.tiles, per_task)
-    panels = _COLUMNS_PER_TASK // layout.panel
-    is_direct = View.fresh((parts, layout.panels), "int32")
-    partials = View.fresh((parts, *layout.weights), "float32"), is_direct
-    tasks = parts * ceil_div(layout.panels, panels)
+    most = min(_MAX_PARTIAL_ELEMENTS // (2 * out.size), geometry.tiles // _MIN_TILES, _MAX_PARTS)
+    per_part = ceil_div(geometry.tiles, 1 << max(most, 1).bit_length() - 1)
+    per_part = min(per_part, LONG_SUM * geometry.per_block)
+    parts = ceil_div(geometry.tiles, per_part)
+    panels_per_task = _COLUMNS_PER_TASK // geometry.panel_width
+    args = WinogradCorrelateArgs(
+        geometry=geometry, parts=parts, tiles_per_part=per_part, panels_per_task=panels_per_task
+    )
+    is_direct = View.fresh((parts, geometry.panels), "int32")
+    partials = View.fresh((parts, *_transformed_kernel_shape(geometry)), x.dtype), is_direct
+    tasks = parts * ceil_div(geometry.panels, panels_per_task)
+    restoring = ceil_div(geometry.x.channels, TILE_ROWS)
     return [
         *steps,
-        layout.launch("correlate", (x, grad), partials, tasks, per_task, panels),
-        layout.launch("restore_kernel", partials, (out,), layout.rows, per_task, panels),
+        LIBRARY.launch(target, "winograd_correlate", x.dtype, (x, grad), partials, args, tasks),
+        LIBRARY.launch(
+            target, "winograd_restore_kernel", x.dtype, partials, (out,), args, restoring
+        ),
     ]
+
+
+PASSES = {"conv": conv, "conv_input_grad": conv_input_grad, "conv_kernel_grad": conv_kernel_grad}

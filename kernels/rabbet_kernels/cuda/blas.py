@@ -72,21 +72,21 @@ class Blas:
             (
                 address,
                 CONSTANTS[f"CUDA_R_{_TYPES[view.dtype]}"],
-                layout.leading,
-                layout.batch_stride,
+                matrices.leading,
+                matrices.batch_stride,
             )
-            for address, view, layout in zip(addresses, views, step.layouts)
+            for address, view, matrices in zip(addresses, views, step.matrices)
         )
         dtype, (*batch, rows, columns) = views[0].dtype, views[2].shape
-        scalar = ctypes.c_double if dtype == "float64" else ctypes.c_float
+        scalar = ctypes.c_double if step.accumulator == "float64" else ctypes.c_float
         alpha, beta = scalar(1), scalar(step.accumulate)
-        compute = "64F" if dtype == "float64" else "32F"
+        compute = _TYPES[step.accumulator]
         if dtype == "float32" and self.use_tf32:
             compute = "32F_FAST_TF32"
         # cuBLAS is column-major, where a row-major `a @ b` reads as `b @ a`.
         self._call(
             "cublasGemmStridedBatchedEx",
-            *(self._handle, step.layouts[1].is_transposed, step.layouts[0].is_transposed),
+            *(self._handle, step.matrices[1].is_transposed, step.matrices[0].is_transposed),
             *(columns, rows, views[0].shape[-1]),
             *(ctypes.addressof(alpha), *b, *a, ctypes.addressof(beta), *c, math.prod(batch)),
             *(CONSTANTS[f"CUBLAS_COMPUTE_{compute}"], CONSTANTS["CUBLAS_GEMM_DEFAULT"]),

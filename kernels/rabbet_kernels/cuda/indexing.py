@@ -1,24 +1,62 @@
 """Launches of indexing.cu."""
 
 from rabbet_kernels.common.expansion import around, ceil_div, contiguous
+from rabbet_kernels.common.structs import Struct
 from rabbet_kernels.cuda.launch import Library
 from rabbet_kernels.cuda.status import Status
 from rabbet_kernels.ir.dtypes import ITEMSIZE, sum_dtype
 from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Call, Loop, Step
 
-_launch = Library("indexing.cu").launch
 _FIRST_RUN = 128  # Sorted by counting, which is quadratic but takes one launch.
+
+
+class CheckIndexArgs(Struct):
+    count: int
+    size: int
+    lowest: int
+    check: int  # Its number in the status.
+
+
+class LookupArgs(Struct):
+    """A table seen as (outer, size, inner), and `count` positions along its middle axis."""
+
+    outer: int
+    size: int
+    inner: int
+    count: int
+
+
+class CumsumArgs(Struct):
+    outer: int
+    size: int
+    inner: int
+
+
+class SortArgs(Struct):
+    rows: int
+    size: int
+    run: int
+
+
+class RandomBitsArgs(Struct):
+    count: int
+
+
+_launch = Library(
+    "indexing.cu", (CheckIndexArgs, LookupArgs, CumsumArgs, SortArgs, RandomBitsArgs)
+).launch
 
 
 def check_index(status: Status, call: Call) -> list[Step]:
     steps: list[Step] = []
     (x,) = contiguous(call.reads, steps)
-    words = [x.size, call.params["size"], call.params["lowest"], status.register(call)]
+    size, lowest = call.params["size"], call.params["lowest"]
+    args = CheckIndexArgs(count=x.size, size=size, lowest=lowest, check=status.register(call))
     return [
         *steps,
-        _launch("check_index", [x], call.writes, "Bounds", words, x.size, checks=call),
-        _launch("report_index", [x], [], "Bounds", words, threads=1, checks=call),
+        _launch("check_index", [x], call.writes, args, x.size, checks=call),
+        _launch("report_index", [x], [], args, threads=1, checks=call),
     ]
 
 
@@ -32,8 +70,8 @@ def gather(call: Call) -> list[Step]:
     table, out = (
         v._replace(dtype=f"uint{8 * word}", offset=v.offset * words) for v in (table, out)
     )
-    layout = [outer, size, inner * words, positions.size]
-    return [*steps, _launch("gather", [table, positions], [out], "Axis", layout, out.size * words)]
+    args = LookupArgs(outer=outer, size=size, inner=inner * words, count=positions.size)
+    return [*steps, _launch("gather", [table, positions], [out], args, out.size * words)]
 
 
 def scatter(call: Call) -> list[Step]:
@@ -42,13 +80,11 @@ def scatter(call: Call) -> list[Step]:
     positions, updates = contiguous(call.reads[1:], steps)
     order = View.fresh((positions.size,), "int32")
     steps += _sort(positions.restride(order.shape, order.strides), order)
-    words = [*around(out, call.params["axis"]), positions.size]
+    outer, size, inner = around(out, call.params["axis"])
+    args = LookupArgs(outer=outer, size=size, inner=inner, count=positions.size)
     add = call.params["add"]
     function = f"scatter<{str(add).lower()}, {sum_dtype(out.dtype, add * positions.size)}_v>"
-    return [
-        *steps,
-        _launch(function, [positions, order, updates], [out], "Axis", words, updates.size),
-    ]
+    return [*steps, _launch(function, [positions, order, updates], [out], args, updates.size)]
 
 
 def cumsum(call: Call) -> list[Step]:
@@ -56,22 +92,19 @@ def cumsum(call: Call) -> list[Step]:
     (x,) = contiguous(call.reads, steps)
     outer, size, inner = around(x, call.params["axis"])
     function = f"cumsum<{sum_dtype(x.dtype, size)}_v>"
-    return [
-        *steps,
-        _launch(function, [x], call.writes, "Axis", [outer, size, inner, 0], outer * inner),
-    ]
+    args = CumsumArgs(outer=outer, size=size, inner=inner)
+    return [*steps, _launch(function, [x], call.writes, args, outer * inner)]
 
 
 def _sort(x: View, order: View) -> list[Step]:
     rows, size, _ = around(x, len(x.shape) - 1)
     merges = (ceil_div(size, _FIRST_RUN) - 1).bit_length()
     stages = [*(View.fresh(order.shape, "int32") for _ in range(merges)), order]
-    steps: list[Step] = [
-        _launch("sort_runs", [x], stages[:1], "Runs", [rows, size, _FIRST_RUN], x.size)
-    ]
+    args = SortArgs(rows=rows, size=size, run=_FIRST_RUN)
+    steps: list[Step] = [_launch("sort_runs", [x], stages[:1], args, x.size)]
     for i in range(merges):
-        words = [rows, size, _FIRST_RUN << i]
-        steps.append(_launch("merge_runs", [x, stages[i]], [stages[i + 1]], "Runs", words, x.size))
+        args = SortArgs(rows=rows, size=size, run=_FIRST_RUN << i)
+        steps.append(_launch("merge_runs", [x, stages[i]], [stages[i + 1]], args, x.size))
     return steps
 
 
@@ -86,5 +119,5 @@ def random_bits(call: Call) -> list[Step]:
     reads, count = contiguous(call.reads, steps), call.params["count"]
     return [
         *steps,
-        _launch("random_bits", reads, call.writes, "Count", [count], ceil_div(count, 4)),
+        _launch("random_bits", reads, call.writes, RandomBitsArgs(count=count), ceil_div(count, 4)),
     ]

@@ -1,7 +1,7 @@
 """One launch of a CUDA kernel, as a step of a plan.
 
 RawKernel checks nothing about its arguments. So each kernel's entry point is written from the
-launch's own operands, and a mismatch with the code that it calls is a compile error.
+launch's own operands and struct, and a mismatch with the code that it calls is a compile error.
 """
 
 import functools
@@ -13,6 +13,7 @@ from typing import NamedTuple
 from rabbet_kernels.common.expansion import ceil_div
 from rabbet_kernels.common.expressions import indent
 from rabbet_kernels.common.naming import digest
+from rabbet_kernels.common.structs import Struct, declare
 from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Call, KernelStep
 
@@ -27,7 +28,7 @@ _SOURCES = Path(__file__).parent / "cu"
 class Kernel(NamedTuple):
     name: str
     text: str
-    library: str | None  # The hand-written file that it calls into.
+    library: "Library | None"  # What it calls into.
 
 
 @dataclass(eq=False)
@@ -47,14 +48,14 @@ def entry_point(
     label: str,
     reads: Sequence[str],
     writes: Sequence[str],
-    words: int,
+    args_type: str,
     body: Sequence[str],
-    library: str | None = None,
+    library: "Library | None" = None,
 ) -> Kernel:
     """A kernel whose operands, of those dtypes, are `p0`, `p1` and so on."""
     types = [*(f"const {dtype}_s" for dtype in reads), *(f"{dtype}_s" for dtype in writes)]
     parameters = [f"{name} *p{i}" for i, name in enumerate(types)]
-    parameters += [f"Words<{words}> args", "Status *status"]
+    parameters += [f"{args_type} args", "Status *status"]
     statements = "\n".join(indent(["if (status->failed) return;", *body]))
     rest = f"({', '.join(parameters)}) {{\n{statements}\n}}"
     name = f"{label}_{digest(rest.encode())}"
@@ -65,29 +66,29 @@ def entry_point(
 
 @dataclass(frozen=True)
 class Library:
-    """A hand-written file, whose functions take their operands and then a struct of words."""
+    """A hand-written file, whose functions take their operands and then one of `structs`."""
 
     file: str
+    structs: tuple[type[Struct], ...]
 
     def launch(
         self,
         function: str,
         reads: Sequence[View],
         writes: Sequence[View],
-        layout: str,
-        words: Sequence[int],
+        args: Struct,
         threads: int,
         checks: Call | None = None,
     ) -> Launch:
         views = (*reads, *writes)
         assert all(view.is_contiguous for view in views), f"{function} needs contiguous operands"
-        arguments = [*(f"p{i}" for i in range(len(views))), f"args.as<{layout}>()"]
+        arguments = [*(f"p{i}" for i in range(len(views))), "args"]
         call = f"{function}({', '.join([*arguments, 'status'] if checks else arguments)});"
         dtypes = ([view.dtype for view in part] for part in (reads, writes))
         label = function.partition("<")[0]
-        kernel = entry_point(label, next(dtypes), next(dtypes), len(words), [call], self.file)
+        kernel = entry_point(label, next(dtypes), next(dtypes), type(args).__name__, [call], self)
         return Launch(
-            tuple(reads), tuple(writes), kernel, words, blocks_for(threads), checks=checks
+            tuple(reads), tuple(writes), kernel, args.words(), blocks_for(threads), checks=checks
         )
 
 
@@ -99,5 +100,7 @@ def _read(file: str) -> str:
 def module_source(kernels: Iterable[Kernel]) -> str:
     """Self-contained, since CuPy's cache is keyed by this text and does not follow includes."""
     ordered = sorted(kernels, key=lambda kernel: kernel.name)
-    files = ["prelude.cu", *sorted({k.library for k in ordered if k.library})]
-    return "\n".join([*map(_read, files), *(kernel.text for kernel in ordered), ""])
+    parts = [_read("prelude.cu")]
+    for library in sorted({k.library for k in ordered if k.library}, key=lambda found: found.file):
+        parts += [*declare(library.structs), _read(library.file)]
+    return "\n".join([*parts, *(kernel.text for kernel in ordered), ""])

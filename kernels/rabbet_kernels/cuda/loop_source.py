@@ -1,22 +1,31 @@
 """Writes the CUDA of a fused loop. Sizes, strides and constants stay out, so it is reusable."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rabbet_kernels.common.expressions import indent, render_body, render_combine, render_identity
+from rabbet_kernels.common.structs import Struct, word_positions
 from rabbet_kernels.cuda.launch import BLOCK_THREADS, Kernel, entry_point
 from rabbet_kernels.ir.plan import Instruction, Result
 
-# The words of a launch: these, the size of each axis, then each layout's stride on each axis.
-HEADER = ("i64 kept", "i64 reduced", "int lanes", "i64 chunk")
+
+class LoopArgs(Struct):
+    # Elements.
+    kept: int
+    reduced: int
+    lanes: int  # The threads that share an output.
+    chunk: int  # The reduced elements in each part.
+    sizes: Sequence[int]
+    strides: Sequence[int]  # One stride set after another.
 
 
 class Form(NamedTuple):
     """All that a loop's source depends on. The kept axes come first, then the reduced ones."""
 
     dtypes: tuple[str, ...]
-    # Operands with equal strides share a layout. None is for one that does not move at all.
-    layouts: tuple[int | None, ...]
+    # Operands with equal strides share a set of them. None is for one that does not move at all.
+    stride_sets: tuple[int | None, ...]
     kept_rank: int
     reduced_rank: int
     body: tuple[Instruction, ...]
@@ -30,37 +39,43 @@ class Form(NamedTuple):
         return self.kept_rank + self.reduced_rank
 
     @property
-    def layout_count(self) -> int:
-        return len(set(self.layouts) - {None})
+    def stride_set_count(self) -> int:
+        return len(set(self.stride_sets) - {None})
 
     @property
     def first_write(self) -> int:
         return len(self.dtypes) - len(self.results)
 
 
-def _word(position: int) -> str:
-    return f"args.words[{len(HEADER) + position}]"
+def _word_positions(form: Form) -> tuple[dict[str, int], int]:
+    return word_positions(LoopArgs, sizes=form.rank, strides=form.stride_set_count * form.rank)
+
+
+def _word(form: Form, field: str, item: int = 0) -> str:
+    positions, _ = _word_positions(form)
+    return f"args.words[{positions[field] + item}]"
 
 
 def _offsets(form: Form, index: str, axes: range, base: str) -> list[str]:
-    """Defines `<index>_at<layout>`: the offset of element `index` of `axes`, plus `base`'s."""
+    """Defines `<index>_at<set>`: the offset of element `index` of `axes`, plus `base`'s."""
     lines = [f"{form.index_type} {index}_rest = {index};"]
     for axis in reversed(axes):
-        size = f"({form.index_type}){_word(axis)}"
+        size = f"({form.index_type}){_word(form, 'sizes', axis)}"
         if axis == axes[0]:
             lines.append(f"const i64 i{axis} = {index}_rest;")
         else:
             lines += [f"const i64 i{axis} = {index}_rest % {size};", f"{index}_rest /= {size};"]
-    for layout in range(form.layout_count):
-        terms = [f"i{axis} * {_word((1 + layout) * form.rank + axis)}" for axis in axes]
-        start = f"{base}_at{layout}" if base else "0"
-        lines.append(f"const i64 {index}_at{layout} = {' + '.join([start, *terms])};")
+    for stride_set in range(form.stride_set_count):
+        first = stride_set * form.rank
+        terms = [f"i{axis} * {_word(form, 'strides', first + axis)}" for axis in axes]
+        start = f"{base}_at{stride_set}" if base else "0"
+        lines.append(f"const i64 {index}_at{stride_set} = {' + '.join([start, *terms])};")
     return lines
 
 
 def _address(form: Form, operand: int, index: str) -> str:
-    layout = form.layouts[operand]
-    return f"p{operand}" if layout is None else f"p{operand} + {index}_at{layout}"
+    stride_set = form.stride_sets[operand]
+    return f"p{operand}" if stride_set is None else f"p{operand} + {index}_at{stride_set}"
 
 
 def _element(form: Form, index: str) -> list[str]:
@@ -132,9 +147,11 @@ def _reduction(form: Form) -> list[str]:
 
 @functools.lru_cache(maxsize=4096)
 def loop_kernel(form: Form) -> Kernel:
-    header = [f"const {field} = args.words[{i}];" for i, field in enumerate(HEADER)]
+    types = {"kept": "i64", "reduced": "i64", "lanes": "int", "chunk": "i64"}
+    header = [f"const {c_type} {field} = {_word(form, field)};" for field, c_type in types.items()]
     is_reduction = any(result.reducer for result in form.results)
     body = [*header, *(_reduction(form) if is_reduction else _elementwise(form))]
-    words = len(HEADER) + (1 + form.layout_count) * form.rank
+    _, words = _word_positions(form)
     reads, writes = form.dtypes[: form.first_write], form.dtypes[form.first_write :]
-    return entry_point("reduce" if is_reduction else "loop", reads, writes, words, body)
+    label = "reduce" if is_reduction else "loop"
+    return entry_point(label, reads, writes, f"Words<{words}>", body)

@@ -1,10 +1,10 @@
-"""Lays a fused loop out for the GPU. The layout follows from the shape alone, so sums repeat."""
+"""Lays a fused loop out for the GPU. That follows from the shape alone, so sums repeat."""
 
 import math
 
 from rabbet_kernels.common.expansion import ceil_div, combine_partials, without_broadcast
 from rabbet_kernels.cuda.launch import BLOCK_THREADS, Launch, blocks_for
-from rabbet_kernels.cuda.loop_source import Form, loop_kernel
+from rabbet_kernels.cuda.loop_source import Form, LoopArgs, loop_kernel
 from rabbet_kernels.ir.dtypes import Shape
 from rabbet_kernels.ir.memory import View, merge_axes
 from rabbet_kernels.ir.plan import Loop, Step
@@ -51,10 +51,10 @@ def expand_loop(loop: Loop) -> list[Step]:
 
     ordered = [*kept_axes, *reduced_axes]
     strides: list[Shape] = [tuple(axis[1 + i] for axis in ordered) for i in range(len(views))]
-    layouts = [layout for layout in dict.fromkeys(strides) if any(layout)]
+    stride_sets = [own for own in dict.fromkeys(strides) if any(own)]
     form = Form(
         dtypes=tuple(view.dtype for view in views),
-        layouts=tuple(layouts.index(layout) if any(layout) else None for layout in strides),
+        stride_sets=tuple(stride_sets.index(own) if any(own) else None for own in strides),
         kept_rank=len(kept_axes),
         reduced_rank=len(reduced_axes),
         body=loop.body,
@@ -63,8 +63,15 @@ def expand_loop(loop: Loop) -> list[Step]:
         # Dividing in 64 bits is several times slower.
         index_type="unsigned" if max(kept, reduced) < 1 << 31 else "u64",
     )
-    words = [kept, reduced, lanes, chunk, *(axis[0] for axis in ordered)]
-    words += [stride for layout in layouts for stride in layout]
+    args = LoopArgs(
+        kept=kept,
+        reduced=reduced,
+        lanes=lanes,
+        chunk=chunk,
+        sizes=[axis[0] for axis in ordered],
+        strides=[stride for stride_set in stride_sets for stride in stride_set],
+    )
     blocks = parts * ceil_div(kept, BLOCK_THREADS // lanes) if reducers else blocks_for(kept)
     writes = tuple(views[len(loop.reads) :])
-    return [Launch(loop.reads, writes, loop_kernel(form), words, blocks, pointwise=True), *after]
+    launch = Launch(loop.reads, writes, loop_kernel(form), args.words(), blocks, pointwise=True)
+    return [launch, *after]

@@ -1,12 +1,13 @@
 """Matrix products: which views cuBLAS can take as they are, and a kernel for integers."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from rabbet_kernels.common.expansion import ceil_div, combine_partials, contiguous
+from rabbet_kernels.common.product import Product
+from rabbet_kernels.common.structs import Struct
 from rabbet_kernels.cuda.launch import Library
-from rabbet_kernels.ir.dtypes import INTEGERS, LONG_SUM, compute_dtype
+from rabbet_kernels.ir.dtypes import INTEGERS, LONG_SUM
 from rabbet_kernels.ir.memory import View, merge_axes
 from rabbet_kernels.ir.plan import Call, Loop, Step
 
@@ -26,7 +27,8 @@ class Matrices(NamedTuple):
 class Gemm(Step):
     """`writes[0] = reads[0] @ reads[1]`, or `+=` with `accumulate`."""
 
-    layouts: tuple[Matrices, ...]
+    matrices: tuple[Matrices, ...]  # For each operand.
+    accumulator: str
     accumulate: bool
 
     @property
@@ -34,7 +36,7 @@ class Gemm(Step):
         return False  # cuBLAS does not look at the status.
 
 
-def _layout(view: View) -> Matrices | None:
+def _as_matrices(view: View) -> Matrices | None:
     batch = merge_axes(zip(view.shape[:-2], view.strides))
     batch_stride = batch[0][1] if batch else 0
     if len(batch) > 1 or batch_stride < 0:
@@ -48,59 +50,78 @@ def _layout(view: View) -> Matrices | None:
     return None
 
 
-def _in_parts(a: View, b: View, c: View, accumulate: bool) -> list[Step]:
+def _stretch(product: Product, start: int, size: int) -> Product:
+    """The product over part of its depth."""
+    rank = product.batch_rank
+    return product._replace(
+        a=product.a.narrow(rank + 1, start, size), b=product.b.narrow(rank, start, size)
+    )
+
+
+def _side_by_side(first: Product, count: int) -> Product:
+    """One pair of matrices, with the stretches and partial sums that follow it as its batch."""
+    a, b, c = first.a, first.b, first.c
+    strides = first.depth * a.strides[-1], first.depth * b.strides[-2], c.size
+    return Product.of_matrices(
+        *(
+            view.restride((count, *view.shape[-2:]), (stride, *view.strides[-2:]))
+            for view, stride in zip((a, b, c), strides)
+        )
+    )
+
+
+def _in_parts(product: Product, accumulate: bool) -> list[Step]:
     """A long product, as the sum of products over stretches of its depth."""
-    depth, parts = a.shape[-1], ceil_div(a.shape[-1], _MAX_DEPTH)
-    partials = View.fresh((parts + accumulate, *c.shape), compute_dtype(c.dtype))
-
-    def partial(i: int) -> View:
-        return partials.restride(c.shape, partials.strides[1:], i * c.size)
-
-    def side_by_side(view: View, stride: int) -> View:
-        return view.restride((together, *view.shape[-2:]), (stride, *view.strides[-2:]))
-
-    steps: list[Step] = [Loop.copy(c, partial(parts))] if accumulate else []
+    c, depth, parts = product.c, product.depth, ceil_div(product.depth, _MAX_DEPTH)
+    partials = product.partial_sums(parts + accumulate)
+    steps: list[Step] = (
+        [Loop.copy(c, product.into_partial(partials, parts).c)] if accumulate else []
+    )
     # cuBLAS has one batch axis. Where that is free, the whole parts go in one call.
-    together = depth // _MAX_DEPTH if math.prod(c.shape[:-2]) == 1 else 1
+    together = depth // _MAX_DEPTH if product.batch_size == 1 else 1
     for i in (0, *range(together, parts)):
-        stretch = i * _MAX_DEPTH, min(_MAX_DEPTH, depth - i * _MAX_DEPTH)
-        views = [
-            a.narrow(len(a.shape) - 1, *stretch),
-            b.narrow(len(b.shape) - 2, *stretch),
-            partial(i),
-        ]
-        if i == 0 and together > 1:
-            strides = _MAX_DEPTH * a.strides[-1], _MAX_DEPTH * b.strides[-2], c.size
-            views = list(map(side_by_side, views, strides))
-        steps += gemm(views[0], views[1], views[2])
+        start = i * _MAX_DEPTH
+        part = _stretch(product, start, min(_MAX_DEPTH, depth - start)).into_partial(partials, i)
+        steps += gemm(_side_by_side(part, together) if i == 0 and together > 1 else part)
     # A reduction needs a dense target, and the groups of a convolution lie between each other.
     total = View.fresh(c.shape, partials.dtype)
     return [*steps, combine_partials(partials, total), Loop.copy(total, c)]
 
 
-def gemm(a: View, b: View, c: View, accumulate: bool = False) -> list[Step]:
-    """The columns of `c` are contiguous. `a` and `b` are copied if cuBLAS cannot address them."""
-    if max(*a.shape[-2:], c.shape[-1], math.prod(c.shape[:-2])) > _MAX_SIZE:
+def gemm(product: Product, accumulate: bool = False) -> list[Step]:
+    """The columns of c are contiguous. a and b are copied if cuBLAS cannot address them."""
+    a, b, c = product.a, product.b, product.c
+    if max(product.batch_size, product.rows, product.depth, product.columns) > _MAX_SIZE:
         raise ValueError(
             f"matmul: shapes {a.shape} and {b.shape} pass cuBLAS's {_MAX_SIZE} a side."
         )
-    if a.shape[-1] > _MAX_DEPTH and c.dtype != "float64":
-        return _in_parts(a, b, c, accumulate)
+    if product.depth > _MAX_DEPTH and product.accumulator != "float64":
+        return _in_parts(product, accumulate)
     steps: list[Step] = []
-    a, b = (view if _layout(view) else contiguous([view], steps)[0] for view in (a, b))
-    layouts = tuple(layout for view in (a, b, c) if (layout := _layout(view)))
-    assert len(layouts) == 3 and not layouts[2].is_transposed
-    return [*steps, Gemm((a, b), (c,), layouts, accumulate)]
+    a, b = (view if _as_matrices(view) else contiguous([view], steps)[0] for view in (a, b))
+    matrices = tuple(found for view in (a, b, c) if (found := _as_matrices(view)))
+    assert len(matrices) == 3 and not matrices[2].is_transposed
+    return [*steps, Gemm((a, b), (c,), matrices, product.accumulator, accumulate)]
+
+
+class IntegerMatmulArgs(Struct):
+    batch: int
+    rows: int
+    depth: int
+    columns: int
+
+
+_LIBRARY = Library("products.cu", (IntegerMatmulArgs,))
 
 
 def matmul(call: Call) -> list[Step]:
-    (c,) = call.writes
-    if c.dtype not in INTEGERS:
-        return gemm(call.reads[0], call.reads[1], c)
+    (a, b), (c,) = call.reads, call.writes
+    product = Product.of_matrices(a, b, c)
+    if product.accumulator not in INTEGERS:
+        return gemm(product)
     steps: list[Step] = []
-    a, b = contiguous(call.reads, steps)
-    words = [math.prod(c.shape[:-2]), *a.shape[-2:], c.shape[-1]]
-    return [
-        *steps,
-        Library("products.cu").launch("integer_matmul", [a, b], [c], "Product", words, c.size),
-    ]
+    reads = contiguous(call.reads, steps)
+    args = IntegerMatmulArgs(
+        batch=product.batch_size, rows=product.rows, depth=product.depth, columns=product.columns
+    )
+    return [*steps, _LIBRARY.launch("integer_matmul", reads, [c], args, c.size)]

@@ -10,12 +10,14 @@ from rabbet_kernels.common.expansion import (
     contiguous,
     is_depthwise,
 )
+from rabbet_kernels.common.product import Product
+from rabbet_kernels.common.structs import Struct
 from rabbet_kernels.cuda.launch import Launch, Library
 from rabbet_kernels.cuda.products import gemm
 from rabbet_kernels.ir.dtypes import ITEMSIZE, LONG_SUM, compute_dtype
 from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Call, Loop, Step
-from rabbet_kernels.ir.window import in_three_dimensions, tap_count
+from rabbet_kernels.ir.window import Span, in_three_dimensions, tap_count
 
 POOLS = ("average_pool", "average_pool_grad", "max_pool", "max_pool_grad", "max_pool_pick")
 CONVOLUTIONS = ("conv", "conv_input_grad", "conv_kernel_grad")
@@ -23,6 +25,19 @@ CONVOLUTIONS = ("conv", "conv_input_grad", "conv_kernel_grad")
 MAX_UNFOLDED_BYTES = 1 << 28  # A larger batch is unfolded a few images at a time.
 _ENOUGH_THREADS = 1 << 18
 _MIN_PIXELS_PER_PART = 32
+
+
+class WindowArgs(Struct):
+    batch: int
+    channels: int
+    group_channels: int  # For unfold and fold.
+    pixels_per_part: int  # For the depthwise kernel's gradient.
+    z: Span
+    y: Span
+    x: Span
+
+
+_LIBRARY = Library("windows.cu", (WindowArgs,))
 
 
 def _launch(
@@ -35,12 +50,17 @@ def _launch(
     pixels_per_part: int = 0,
 ) -> Launch:
     """`images` is the operand that gives the batch size and the channels."""
-    batch, channels = images.shape[0], images.shape[-1]
-    words = [batch, channels, channels // call.params.get("groups", 1), pixels_per_part]
-    words += [word for span in in_three_dimensions(call.params["window"]) for word in span.numbers]
-    return Library("windows.cu").launch(
-        function, reads, [out], "Geometry", words, threads or out.size
+    z, y, x = in_three_dimensions(call.params["window"])
+    args = WindowArgs(
+        batch=images.shape[0],
+        channels=images.shape[-1],
+        group_channels=images.shape[-1] // call.params.get("groups", 1),
+        pixels_per_part=pixels_per_part,
+        z=z,
+        y=y,
+        x=x,
     )
+    return _LIBRARY.launch(function, reads, [out], args, threads or out.size)
 
 
 def pool(call: Call) -> list[Step]:
@@ -100,7 +120,7 @@ def _by_products(call: Call, x: View, kernel: View, y: View) -> list[Step]:
     for i, (images, unfolded, outputs) in enumerate(_pieces(call, x, y)):
         columns, rows = _as_matrices(unfolded, groups), _as_matrices(outputs, groups)
         if call.op == "conv_input_grad":
-            steps += gemm(rows, weights.transpose(flipped), columns)
+            steps += gemm(Product.of_matrices(rows, weights.transpose(flipped), columns))
             if unfolded is not images:
                 steps.append(_launch(call, "fold", [unfolded], images, images))
             continue
@@ -108,9 +128,10 @@ def _by_products(call: Call, x: View, kernel: View, y: View) -> list[Step]:
             threads = columns.shape[1] * x.shape[-1]
             steps.append(_launch(call, "unfold", [images], unfolded, images, threads))
         if call.op == "conv":
-            steps += gemm(columns, weights, rows)
+            steps += gemm(Product.of_matrices(columns, weights, rows))
         else:
-            steps += gemm(columns.transpose(flipped), rows, weights, accumulate=i > 0)
+            product = Product.of_matrices(columns.transpose(flipped), rows, weights)
+            steps += gemm(product, accumulate=i > 0)
     return steps
 
 

@@ -25,7 +25,7 @@ def on_c(function, *args):
     ("rows", "depth", "columns"),
     [
         *((1, 1, 1), (1, 800, 130), (7, 3, 9), (800, 5, 3), (37, 401, 277), (5, 7000, 19)),
-        *((1, 771, 173), (8, 67, 4201), (11, 259, 517), (1031, 131, 1)),  # For thin.c.
+        *((1, 771, 173), (8, 67, 4201), (11, 259, 517), (1031, 131, 1)),  # For few_rows.c.
     ],
 )
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -40,7 +40,7 @@ def test_matmul_in_every_layout(rows, depth, columns, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int32"])
-def test_thin_products_in_batches(dtype):
+def test_products_with_few_rows_in_batches(dtype):
     a, b = ((9 * normal(*s)).astype("int8").astype(dtype) for s in ((3, 2, 205), (3, 205, 223)))
 
     def products(a, b, b_t):
@@ -272,7 +272,7 @@ def test_winograd_convolution_in_all_three_passes(shape, filters, padding):
 
     x, kernel = normal(*shape), normal(3, 3, shape[-1], filters)
     function = rabbet.grad(passes, (0, 1), has_aux=True)
-    assert "convolve" in kernels_of(function, x, kernel)
+    assert "winograd_convolve" in kernels_of(function, x, kernel)
     expected = function(exact(x.astype("float64")), exact(kernel.astype("float64")))
     assert_close(rabbet.jit(function, executor="c")(x, kernel), expected, 3e-6)
 

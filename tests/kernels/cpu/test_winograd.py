@@ -28,7 +28,7 @@ def compiled(*arrays, padding="same"):
     function = rabbet.jit(lambda *arrays: passes(*arrays, padding), executor="c")
     plan = compile_graph(function.graph(*arrays), 0, 0, devices.cpu())
     names = [step.kernel.name for step in plan.steps]
-    assert (names.count("convolve"), names.count("correlate")) == (2, 1)
+    assert (names.count("winograd_convolve"), names.count("winograd_correlate")) == (2, 1)
     return [result.numpy() for result in function(*arrays)]
 
 

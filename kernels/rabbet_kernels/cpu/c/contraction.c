@@ -1,46 +1,34 @@
-/* c[batch, row, column] = the sum over depth of a[batch, row, depth] * b[batch, depth, column],
-   for elements of type T.
+/* A product of any shape, a block at a time.
 
-   Batch, row and depth may each stand for several strided axes, which become small tables of
-   offsets. So this is a matrix product in any layout, and also a direct convolution: a row is a
-   pixel, a depth is a tap and a channel, and `a` is read where it lies. */
+   The axes of batch, row and depth become small tables of offsets. So this is a matrix product in
+   any layout, and also a direct convolution, which reads its input where it lies. */
+#include "microkernel.h"
 #include "products.h"
 
-#define TILE_COLUMNS (TILE_VECTORS * LANES)
-typedef T Quad __attribute__((vector_size(4 * sizeof(T)), aligned(sizeof(T))));
-
-typedef struct {
-    i64 columns, b_column_stride; /* Columns are contiguous in c. */
-    i64 c_part_stride;            /* Each part of a split depth writes a partial sum of its own. */
-    i64 depth_block;
-    i64 interleaved; /* The batch's size if its items share cache lines, as groups do. Else 1. */
-    i64 b_panel_stride, b_depth_stride; /* If not 0, b is read where it lies, and not packed. */
-    Blocks parts, row_blocks, column_blocks;
-    /* The Index of batch, of row and of depth follow. */
-} Layout;
+typedef T Quartet __attribute__((vector_size(4 * sizeof(T)), aligned(sizeof(T))));
 
 typedef struct {
     T panels[MAX_PACKED], a_packed[MAX_DEPTH_BLOCK * TILE_ROWS];
     i64 a_packed_rows[TILE_ROWS], a_packed_depths[MAX_DEPTH_BLOCK];
     i64 a_rows[MAX_ROW_BLOCK + TILE_ROWS], c_rows[MAX_ROW_BLOCK];
     i64 a_depths[MAX_DEPTH_BLOCK], b_depths[MAX_DEPTH_BLOCK];
-} Scratch;
-_Static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "a block must fit a thread's scratch");
+} ContractScratch;
+_Static_assert(sizeof(ContractScratch) <= SCRATCH_BYTES, "a block must fit a thread's scratch");
 
 /* The vectors in a panel that has `columns` columns left to cover. */
 INLINE int panel_vectors(i64 columns) { return (columns + LANES - 1) / LANES; }
 
-INLINE void transpose_quads(T *to, i64 to_stride, const T *from, i64 from_stride) {
-    Quad in[4], mixed[4];
-    UNROLL for (int i = 0; i < 4; i++) in[i] = *(const Quad *)(from + i * from_stride);
+INLINE void transpose_quartets(T *to, i64 to_stride, const T *from, i64 from_stride) {
+    Quartet in[4], mixed[4];
+    UNROLL for (int i = 0; i < 4; i++) in[i] = *(const Quartet *)(from + i * from_stride);
     UNROLL for (int i = 0; i < 4; i += 2) {
-        mixed[i] = (Quad){in[i][0], in[i + 1][0], in[i][1], in[i + 1][1]};
-        mixed[i + 1] = (Quad){in[i][2], in[i + 1][2], in[i][3], in[i + 1][3]};
+        mixed[i] = (Quartet){in[i][0], in[i + 1][0], in[i][1], in[i + 1][1]};
+        mixed[i + 1] = (Quartet){in[i][2], in[i + 1][2], in[i][3], in[i + 1][3]};
     }
     UNROLL for (int i = 0; i < 2; i++) {
-        Quad low = mixed[i], high = mixed[i + 2];
-        *(Quad *)(to + 2 * i * to_stride) = (Quad){low[0], low[1], high[0], high[1]};
-        *(Quad *)(to + (2 * i + 1) * to_stride) = (Quad){low[2], low[3], high[2], high[3]};
+        Quartet low = mixed[i], high = mixed[i + 2];
+        *(Quartet *)(to + 2 * i * to_stride) = (Quartet){low[0], low[1], high[0], high[1]};
+        *(Quartet *)(to + (2 * i + 1) * to_stride) = (Quartet){low[2], low[3], high[2], high[3]};
     }
 }
 
@@ -54,7 +42,7 @@ OUT_OF_LINE void pack_strided_panel(T *panel, const T *b, const i64 *depths, i64
         for (int i = 1; adjacent && i < 4; i++) adjacent = depths[k + i] == depths[k] + i;
         i64 j = 0, end = k + (adjacent ? 4 : 1);
         for (; adjacent && j + 4 <= columns; j += 4)
-            transpose_quads(panel + k * width + j, width, b + depths[k] + j * stride, stride);
+            transpose_quartets(panel + k * width + j, width, b + depths[k] + j * stride, stride);
         for (; k < end; k++)
             for (i64 rest = j; rest < columns; rest++)
                 panel[k * width + rest] = b[depths[k] + rest * stride];
@@ -62,7 +50,7 @@ OUT_OF_LINE void pack_strided_panel(T *panel, const T *b, const i64 *depths, i64
 }
 
 /* Copies a block of b into panels, each at most TILE_COLUMNS wide and contiguous along depth. */
-static void pack(T *panels, const T *b, const i64 *depths, i64 depth, i64 columns, i64 stride) {
+static void pack_block(T *panels, const T *b, const i64 *depths, i64 depth, i64 columns, i64 stride) {
     if (stride != 1) {
         for (i64 j = 0; j < columns; j += TILE_COLUMNS)
             pack_strided_panel(panels + j * depth, b + j * stride, depths, depth,
@@ -90,51 +78,31 @@ typedef struct {
     int accumulate;
 } Tile;
 
-/* With `rows` and `vectors` known at compile time, the sums stay in registers. */
-INLINE void multiply_tile(const Tile *tile, const int rows, const int vectors) {
-    Vector sums[TILE_ROWS][TILE_VECTORS];
-    const T *a[TILE_ROWS];
-    UNROLL for (int i = 0; i < rows; i++) {
-        a[i] = tile->a + tile->a_rows[i];
+INLINE void contract_tile(const Tile *tile, const int rows, const int vectors) {
+    TileSums sums;
+    UNROLL for (int i = 0; i < rows; i++)
         if (i < tile->rows) __builtin_prefetch(tile->c + tile->c_rows[i], 1);
-        __asm__("" : "+r"(a[i])); /* Keeps GCC from redoing that sum at every depth. */
-        UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = (Vector){0};
-    }
-    const T *b = tile->panel;
-    const i64 b_stride = tile->b_stride;
-    _Pragma("GCC unroll 2")
-    for (const i64 *k = tile->a_depths, *end = k + tile->depth; k < end; k++, b += b_stride)
-        UNROLL for (int i = 0; i < rows; i++)
-            UNROLL for (int v = 0; v < vectors; v++) sums[i][v] += a[i][*k] * ((const Vector *)b)[v];
-
-    const i64 wanted = tile->rows, tail = tile->columns % LANES, accumulate = tile->accumulate;
-    const i64 *const c_rows = tile->c_rows;
-    T *const first = tile->c;
-    UNROLL for (int i = 0; i < rows; i++) {
-        if (i == wanted) break;
-        T *c = first + c_rows[i];
-        UNROLL for (int v = 0; v < vectors; v++, c += LANES) {
-            const i64 lanes = v == vectors - 1 ? tail : 0;
-            store_vector(c, lanes, accumulate ? load_vector(c, lanes) + sums[i][v] : sums[i][v]);
-        }
-    }
+    multiply_tile(sums, rows, vectors, tile->depth, tile->a, listed(tile->a_rows), listed(tile->a_depths),
+                  tile->panel, tile->b_stride);
+    store_tile(sums, rows, vectors, tile->rows, tile->columns % LANES, tile->c, listed(tile->c_rows),
+               tile->accumulate);
 }
 
 #define DEFINE_TILE(vectors)                                                            \
-    OUT_OF_LINE void multiply_##vectors(const Tile *tile) {                             \
-        if (tile->rows > TILE_ROWS / 2) multiply_tile(tile, TILE_ROWS, vectors);        \
-        else multiply_tile(tile, TILE_ROWS / 2, vectors);                               \
+    OUT_OF_LINE void contract_##vectors(const Tile *tile) {                             \
+        if (tile->rows > TILE_ROWS / 2) contract_tile(tile, TILE_ROWS, vectors);        \
+        else contract_tile(tile, TILE_ROWS / 2, vectors);                               \
     }
 DEFINE_TILE(1) DEFINE_TILE(2)
 #if TILE_VECTORS == 2
-static void (*const multiply[])(const Tile *) = {multiply_1, multiply_2};
+static void (*const contract_vectors[])(const Tile *) = {contract_1, contract_2};
 #else
 DEFINE_TILE(3) DEFINE_TILE(4)
-static void (*const multiply[])(const Tile *) = {multiply_1, multiply_2, multiply_3, multiply_4};
+static void (*const contract_vectors[])(const Tile *) = {contract_1, contract_2, contract_3, contract_4};
 #endif
 
 /* Where a is transposed, each depth is a cache line of its own, and those evict each other. */
-OUT_OF_LINE void pack_if_transposed(Tile *tile, Scratch *s) {
+OUT_OF_LINE void pack_if_transposed(Tile *tile, ContractScratch *s) {
     for (int i = 0; i < TILE_ROWS; i++) {
         if (tile->a_rows[i] != tile->a_rows[0] + i) return;
         s->a_packed_rows[i] = i;
@@ -162,7 +130,7 @@ INLINE void prefetch_next_rows(const Tile *tile) {
 }
 
 /* `block` is a tile that spans the whole block. */
-static void multiply_block(const Tile *block, i64 panel_stride, Scratch *s) {
+static void contract_block(const Tile *block, i64 panel_stride, ContractScratch *s) {
     const int is_streaming = streams_rows(block);
     for (i64 i = 0; i < block->rows; i += TILE_ROWS) {
         Tile tile = *block;
@@ -173,50 +141,48 @@ static void multiply_block(const Tile *block, i64 panel_stride, Scratch *s) {
             tile.columns = least(TILE_COLUMNS, block->columns - j);
             const int vectors = panel_vectors(tile.columns);
             tile.b_stride = block->b_stride ? block->b_stride : vectors * LANES;
-            multiply[vectors - 1](&tile);
+            contract_vectors[vectors - 1](&tile);
             tile.panel += panel_stride, tile.c += TILE_COLUMNS;
         }
     }
 }
 
-KERNEL(contract) {
-    const Layout *layout = (const Layout *)args;
-    const Index *batch = (const Index *)(layout + 1), *row = next_index(batch);
-    const Index *depth = next_index(row);
-    const i64 neighbour = take_block((Blocks){1, layout->interleaved}, &task);
-    const i64 first_column = take_block(layout->column_blocks, &task) * layout->column_blocks.size;
-    const i64 first_row = take_block(layout->row_blocks, &task) * layout->row_blocks.size;
-    const i64 part = take_block(layout->parts, &task);
-    const i64 columns = least(layout->column_blocks.size, layout->columns - first_column);
-    const i64 rows = least(layout->row_blocks.size, row->size - first_row);
+KERNEL(contract, ContractArgs) {
+    const ProductIndex *row = &args->row, *depth = &args->depth;
+    const i64 neighbour = take_piece(args->interleaved, &task);
+    const i64 first_column = take_piece(args->column_blocks.pieces, &task) * args->column_blocks.size;
+    const i64 first_row = take_piece(args->row_blocks.pieces, &task) * args->row_blocks.size;
+    const i64 part = take_piece(args->parts.pieces, &task);
+    const i64 columns = least(args->column_blocks.size, args->columns - first_column);
+    const i64 rows = least(args->row_blocks.size, row->size - first_row);
 
     i64 start[3];
-    batch_offsets(batch, task + neighbour, start);
+    batch_offsets(&args->batch, task + neighbour, start);
     const T *b = (const T *)operands[B] + start[B];
-    T *c = (T *)operands[C] + start[C] + part * layout->c_part_stride + first_column;
+    T *c = (T *)operands[C] + start[C] + part * args->c_part_stride + first_column;
 
-    Scratch *s = scratch;
+    ContractScratch *s = scratch;
     list_offsets(row, A, first_row, rows, s->a_rows);
     list_offsets(row, C, first_row, rows, s->c_rows);
     /* A short last tile computes its spare rows from real memory, and drops them. */
     for (int i = 0; i < TILE_ROWS; i++) s->a_rows[rows + i] = s->a_rows[rows - 1];
 
     Tile block = {(const T *)operands[A] + start[A], s->panels, c, s->a_rows, s->c_rows, s->a_depths,
-                  rows, columns, .b_stride = layout->b_depth_stride};
-    const i64 end = least(depth->size, (part + 1) * layout->parts.size);
-    for (i64 k = part * layout->parts.size; k < end; k += block.depth, block.accumulate = 1) {
-        block.depth = least(layout->depth_block, end - k);
+                  rows, columns, .b_stride = args->b_panels.depth};
+    const i64 end = least(depth->size, (part + 1) * args->parts.size);
+    for (i64 k = part * args->parts.size; k < end; k += block.depth, block.accumulate = 1) {
+        block.depth = least(args->depth_block, end - k);
         list_offsets(depth, A, k, block.depth, s->a_depths);
-        i64 panel_stride = layout->b_panel_stride;
+        i64 panel_stride = args->b_panels.panel;
         if (panel_stride) {
             block.panel = b + first_column / TILE_COLUMNS * panel_stride + k * block.b_stride;
         } else {
-            const i64 stride = layout->b_column_stride;
+            const i64 stride = args->b_column_stride;
             list_offsets(depth, B, k, block.depth, s->b_depths);
-            pack(s->panels, b + first_column * stride, s->b_depths, block.depth, columns, stride);
+            pack_block(s->panels, b + first_column * stride, s->b_depths, block.depth, columns, stride);
             panel_stride = TILE_COLUMNS * block.depth;
         }
-        multiply_block(&block, panel_stride, s);
+        contract_block(&block, panel_stride, s);
     }
     return 0;
 }

@@ -5,25 +5,13 @@
    except in the input's gradient, where it is the other way round. */
 #include "typed.h"
 
-#define TILE_ROWS 6
-#define MAX_PIXELS (16 * TILE_ROWS)
-
-typedef struct { i64 pixels, sources, size, stride, dilation, low; } Span;
-/* Pixels of a row that have the same taps. All but `count` and `taps` are offsets. */
-typedef struct { i64 pixel, count, source, weight, taps; } Run;
-
-typedef struct {
-    i64 rows, rows_per_task, channels, is_backward;
-    Span depth, height, width;
-    i64 pixel_step, source_per_pixel, weight_step, source_per_tap; /* Within any run. */
-    i64 run_count;
-    Run runs[];
-} Layout;
+#define DEPTHWISE_SUMS 6 /* Vectors of them that are under way at once. */
+#define MAX_PIXELS (16 * DEPTHWISE_SUMS)
 
 /* A pixel or a tap: the offset of its source, and its own in the pixels or the weights. */
 typedef struct { i64 source, own; } Place;
-typedef struct { Place pixels[MAX_PIXELS], lines[MAX_TAPS], taps[MAX_TAPS]; } Scratch;
-_Static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "the taps must fit a thread's scratch");
+typedef struct { Place pixels[MAX_PIXELS], lines[MAX_TAPS], taps[MAX_TAPS]; } DepthwiseScratch;
+_Static_assert(sizeof(DepthwiseScratch) <= SCRATCH_BYTES, "the taps must fit a thread's scratch");
 
 /* c[row] = or += the sum over depth of a[row, depth] * b[depth], for every channel. */
 typedef struct {
@@ -31,12 +19,12 @@ typedef struct {
     T *c;
     const Place *rows, *depths;
     i64 row_count, depth_count, channels, accumulate;
-} Product;
+} ChannelSums;
 
 /* Some vectors of channels in some rows. They have only `tail` lanes, unless that is 0. */
-INLINE void multiply_tile(Product p, const int rows, const int vectors, i64 channel, i64 tail) {
-    Vector sums[TILE_ROWS][TILE_ROWS];
-    const T *a[TILE_ROWS], *b = p.b + channel;
+INLINE void sum_channel_tile(ChannelSums p, const int rows, const int vectors, i64 channel, i64 tail) {
+    Vector sums[DEPTHWISE_SUMS][DEPTHWISE_SUMS];
+    const T *a[DEPTHWISE_SUMS], *b = p.b + channel;
     UNROLL for (int i = 0; i < rows; i++) {
         a[i] = p.a + p.rows[i].source + channel;
         __asm__("" : "+r"(a[i])); /* Keeps GCC from redoing that sum at every depth. */
@@ -58,23 +46,23 @@ INLINE void multiply_tile(Product p, const int rows, const int vectors, i64 chan
 }
 
 /* Fewer rows take more channels at once, so that as many sums are under way. */
-INLINE void multiply_rows(Product *p, const int rows) {
-    const int vectors = TILE_ROWS / rows;
+INLINE void sum_channel_rows(ChannelSums *p, const int rows) {
+    const int vectors = DEPTHWISE_SUMS / rows;
     const i64 channels = p->channels;
     for (; p->row_count >= rows; p->row_count -= rows, p->rows += rows) {
         i64 c = 0;
-        for (; c + vectors * LANES <= channels; c += vectors * LANES) multiply_tile(*p, rows, vectors, c, 0);
-        for (; vectors > 1 && c + LANES <= channels; c += LANES) multiply_tile(*p, rows, 1, c, 0);
-        if (c < channels) multiply_tile(*p, rows, 1, c, channels - c);
+        for (; c + vectors * LANES <= channels; c += vectors * LANES) sum_channel_tile(*p, rows, vectors, c, 0);
+        for (; vectors > 1 && c + LANES <= channels; c += LANES) sum_channel_tile(*p, rows, 1, c, 0);
+        if (c < channels) sum_channel_tile(*p, rows, 1, c, channels - c);
     }
 }
 
-OUT_OF_LINE void multiply(Product p) {
-    multiply_rows(&p, TILE_ROWS), multiply_rows(&p, TILE_ROWS / 2), multiply_rows(&p, 1);
+OUT_OF_LINE void sum_channels(ChannelSums p) {
+    sum_channel_rows(&p, DEPTHWISE_SUMS), sum_channel_rows(&p, DEPTHWISE_SUMS / 2), sum_channel_rows(&p, 1);
 }
 
 /* Where a tap finds a pixel's source on one axis, or -1 if it finds none. */
-INLINE i64 source_of(const Layout *g, const Span *s, i64 pixel, i64 tap) {
+INLINE i64 source_of(const DepthwiseArgs *g, const DepthwiseSpan *s, i64 pixel, i64 tap) {
     const i64 shift = tap * s->dilation - s->low;
     if (g->is_backward && (pixel - shift) % s->stride) return -1;
     const i64 source = g->is_backward ? (pixel - shift) / s->stride : pixel * s->stride + shift;
@@ -82,7 +70,7 @@ INLINE i64 source_of(const Layout *g, const Span *s, i64 pixel, i64 tap) {
 }
 
 /* Lists the rows of sources that a row of pixels reads, each with its row of weights. */
-static i64 list_lines(const Layout *g, i64 row, Place *lines) {
+static i64 list_lines(const DepthwiseArgs *g, i64 row, Place *lines) {
     const i64 plane = row / g->height.pixels, image = plane / g->depth.pixels;
     i64 count = 0;
     for (i64 i = 0; i < g->depth.size; i++) {
@@ -98,7 +86,7 @@ static i64 list_lines(const Layout *g, i64 row, Place *lines) {
     return count;
 }
 
-INLINE i64 kernel_size(const Layout *g) { return g->depth.size * g->height.size * g->width.size * g->channels; }
+INLINE i64 kernel_size(const DepthwiseArgs *g) { return g->depth.size * g->height.size * g->width.size * g->channels; }
 
 /* Moves the sums into the second set that follows them, before they grow so large that they drift. */
 OUT_OF_LINE void set_aside(T *sums, i64 size) {
@@ -106,8 +94,8 @@ OUT_OF_LINE void set_aside(T *sums, i64 size) {
 }
 
 /* Writes the pixels, or with `to_weights` adds to the weights. */
-static void walk_rows(const Layout *g, i64 task, Scratch *s, const T *sources, T *pixels, T *weights,
-                      int to_weights) {
+static void depthwise_rows(const DepthwiseArgs *g, i64 task, DepthwiseScratch *s, const T *sources, T *pixels, T *weights,
+                           int to_weights) {
     i64 additions = 0;
     for (i64 i = 0; i < MAX_PIXELS; i++) s->pixels[i] = (Place){i * g->source_per_pixel, i * g->pixel_step};
     const i64 first = task * g->rows_per_task, end = least(first + g->rows_per_task, g->rows);
@@ -115,34 +103,33 @@ static void walk_rows(const Layout *g, i64 task, Scratch *s, const T *sources, T
         const i64 lines = list_lines(g, row, s->lines), length = g->width.pixels * g->channels;
         /* Strided runs may leave pixels out, and would fetch the row from memory in pieces. */
         if (g->is_backward && g->width.stride > 1) __builtin_memset(pixels + row * length, 0, length * sizeof(T));
-        for (const Run *run = g->runs; run < g->runs + g->run_count; run++) {
+        for (const DepthwiseRun *run = ITEMS(g->runs); run < ITEMS(g->runs) + g->runs.count; run++) {
             i64 taps = 0;
             for (const Place *line = s->lines; line < s->lines + lines; line++)
                 for (i64 k = 0; k < run->taps; k++)
                     s->taps[taps++] = (Place){line->source + run->source + k * g->source_per_tap,
                                               line->own + run->weight + k * g->weight_step};
-            for (i64 done = 0; done < run->count; done += MAX_PIXELS) {
-                const i64 count = least(MAX_PIXELS, run->count - done);
+            for (i64 done = 0; done < run->pixels; done += MAX_PIXELS) {
+                const i64 count = least(MAX_PIXELS, run->pixels - done);
                 const T *a = sources + done * g->source_per_pixel;
                 T *at = pixels + row * length + run->pixel + done * g->pixel_step;
-                if (to_weights) multiply((Product){a, at, weights, s->taps, s->pixels, taps, count, g->channels, 1});
-                else multiply((Product){a, weights, at, s->pixels, s->taps, count, taps, g->channels, 0});
-                if (to_weights && ++additions % LONG_SUM == 0) set_aside(weights, kernel_size(g));
+                if (to_weights) sum_channels((ChannelSums){a, at, weights, s->taps, s->pixels, taps, count, g->channels, 1});
+                else sum_channels((ChannelSums){a, weights, at, s->pixels, s->taps, count, taps, g->channels, 0});
+                if (to_weights && ++additions == g->long_sum) set_aside(weights, kernel_size(g)), additions = 0;
             }
         }
     }
 }
 
-KERNEL(depthwise) {
-    walk_rows((const Layout *)args, task, scratch, (T *)operands[0], (T *)operands[2], (T *)operands[1], 0);
+KERNEL(depthwise, DepthwiseArgs) {
+    depthwise_rows(args, task, scratch, (T *)operands[0], (T *)operands[2], (T *)operands[1], 0);
     return 0;
 }
 
 /* Each task writes two partial sums of its own. */
-KERNEL(depthwise_kernel_grad) {
-    const Layout *g = (const Layout *)args;
-    const i64 size = 2 * kernel_size(g);
+KERNEL(depthwise_kernel_grad, DepthwiseArgs) {
+    const i64 size = 2 * kernel_size(args);
     T *sums = __builtin_memset((T *)operands[2] + task * size, 0, size * sizeof(T));
-    walk_rows(g, task, scratch, (T *)operands[0], (T *)operands[1], sums, 1);
+    depthwise_rows(args, task, scratch, (T *)operands[0], (T *)operands[1], sums, 1);
     return 0;
 }

@@ -2,10 +2,10 @@
 #include "axis.h"
 
 /* Fails on a position out of range. The reference kernel then runs, and words the error. */
-KERNEL(check_index) {
+KERNEL(check_index, CheckIndexArgs) {
     const T *x = (const T *)operands[0];
     i64 *positions = (i64 *)operands[1];
-    const i64 count = args[0], size = args[1], lowest = args[2];
+    const i64 count = args->count, size = args->size, lowest = args->lowest;
     for (i64 i = 0; i < count; i++) {
         if (!((double)x[i] > lowest - 1 && (double)x[i] < size)) return 1;
         positions[i] = (i64)x[i] < 0 ? (i64)x[i] + size : (i64)x[i];
@@ -13,48 +13,47 @@ KERNEL(check_index) {
     return 0;
 }
 
-INLINE void copy(T *to, const T *from, i64 count) {
+INLINE void copy_row(T *to, const T *from, i64 count) {
     if (count == 1) *to = *from;
     else __builtin_memcpy(to, from, count * sizeof(T));
 }
 
-KERNEL(gather) {
-    const Layout s = *(const Layout *)args;
+KERNEL(gather, LookupArgs) {
+    const LookupArgs s = *args;
     const T *table = (const T *)operands[0];
     const i64 *positions = (const i64 *)operands[1];
     const i64 first = task * s.chunk, end = least(first + s.chunk, s.outer * s.count);
     for (i64 item = first, outer = first / s.count, i = first % s.count; item < end; item++) {
         const i64 row = outer * s.size + clamp(positions[i], s.size);
-        copy((T *)operands[2] + item * s.inner, table + row * s.inner, s.inner);
+        copy_row((T *)operands[2] + item * s.inner, table + row * s.inner, s.inner);
         if (++i == s.count) i = 0, outer++;
     }
     return 0;
 }
 
 /* Updates are applied in order, so a task takes whole outer slices. */
-INLINE int scatter(char *const *operands, const i64 *args, i64 task, int add) {
+INLINE int scatter(char *const *operands, const LookupArgs s, i64 task, int add) {
     const i64 *positions = (const i64 *)operands[0];
-    const Layout s = *(const Layout *)args;
     for (i64 outer = task * s.chunk; outer < least((task + 1) * s.chunk, s.outer); outer++)
         for (i64 i = 0; i < s.count; i++) {
             const T *from = (const T *)operands[1] + (outer * s.count + i) * s.inner;
             T *to = (T *)operands[2] + (outer * s.size + clamp(positions[i], s.size)) * s.inner;
             if (add) add_row(to, from, s.inner);
-            else copy(to, from, s.inner);
+            else copy_row(to, from, s.inner);
         }
     return 0;
 }
 
-KERNEL(scatter_set) { return scatter(operands, args, task, 0); }
-KERNEL(scatter_add) { return scatter(operands, args, task, 1); }
+KERNEL(scatter_set, LookupArgs) { return scatter(operands, *args, task, 0); }
+KERNEL(scatter_add, LookupArgs) { return scatter(operands, *args, task, 1); }
 
-KERNEL(cumsum) {
-    const Layout s = *(const Layout *)args;
+KERNEL(cumsum, AlongAxisArgs) {
+    const AlongAxisArgs s = *args;
     const i64 slice = s.size * s.inner;
     for (i64 outer = task * s.chunk; outer < least((task + 1) * s.chunk, s.outer); outer++) {
         const T *x = (const T *)operands[0] + outer * slice;
         T *sums = (T *)operands[1] + outer * slice;
-        copy(sums, x, s.inner);
+        copy_row(sums, x, s.inner);
         for (i64 i = s.inner; i < slice; i++) sums[i] = sums[i - s.inner] + x[i];
     }
     return 0;
@@ -64,8 +63,8 @@ KERNEL(cumsum) {
 INLINE int precedes(T a, T b) { return a < b || (b != b && a == a); }
 
 /* A stable merge sort of each row. The third operand is a spare row per task. */
-KERNEL(argsort) {
-    const Layout s = *(const Layout *)args;
+KERNEL(argsort, AlongAxisArgs) {
+    const AlongAxisArgs s = *args;
     for (i64 outer = task * s.chunk; outer < least((task + 1) * s.chunk, s.outer); outer++) {
         const T *x = (const T *)operands[0] + outer * s.size;
         int *order = (int *)operands[1] + outer * s.size;

@@ -7,7 +7,21 @@ typedef __INT64_TYPE__ i64;
    SCRATCH_BYTES of the calling thread's own. A result other than 0 stops the plan. */
 typedef int Kernel(char *const *operands, const i64 *args, i64 task, void *scratch);
 
-#define KERNEL(name) int name(char *const *operands, const i64 *args, i64 task, void *scratch)
+/* Defines a Kernel whose `args` are of a struct that Python has declared (common/structs.py). */
+#define KERNEL(name, Args)                                                          \
+    TASK(name, Args);                                                               \
+    int name(char *const *operands, const i64 *args, i64 task, void *scratch) {     \
+        return name##_task(operands, (const Args *)args, task, scratch);            \
+    }                                                                               \
+    TASK(name, Args)
+#define TASK(name, Args) \
+    INLINE int name##_task(char *const *operands, const Args *args, i64 task, void *scratch)
+
+/* A field of any length. Its items lie `distance` words on, so a copy of the field is of no use. */
+#define LIST(Item) struct { i64 count; union { i64 distance; const Item *type; }; }
+#define ITEMS(list) ((__typeof__((list).type))(&(list).count + (list).distance))
+
+#define LANES ((int)(VECTOR_BYTES / sizeof(T)))
 #define SCRATCH_BYTES (1 << 20)
 
 #define INLINE static inline __attribute__((always_inline))

@@ -1,28 +1,26 @@
-/* What the kernels of c = a @ b share. */
+/* What the kernels of c = a @ b share. common/product.py describes such a product. */
+#pragma once
 #include "typed.h"
 
-enum { A, B, C };
-typedef struct { i64 size, stride[3]; } Axis;
-typedef struct { i64 rank, size; Axis axes[]; } Index;
-typedef struct { i64 size, count; } Blocks;
+enum { A, B, C }; /* The operands. */
 
-OUT_OF_LINE void list_offsets(const Index *index, int operand, i64 first, i64 count, i64 *offsets) {
-    const Axis *inner = index->axes + index->rank - 1;
+INLINE i64 stride_in(const ProductAxis *axis, int operand) {
+    return operand == A ? axis->a_stride : operand == B ? axis->b_stride : axis->c_stride;
+}
+
+OUT_OF_LINE void list_offsets(const ProductIndex *index, int operand, i64 first, i64 count, i64 *offsets) {
+    const ProductAxis *outer = ITEMS(index->axes), *inner = outer + index->axes.count - 1;
     for (i64 done = 0; done < count;) {
         i64 start = 0, rest = first + done;
-        for (const Axis *axis = inner; axis >= index->axes; rest /= axis->size, axis--)
-            start += rest % axis->size * axis->stride[operand];
+        for (const ProductAxis *axis = inner; axis >= outer; rest /= axis->size, axis--)
+            start += rest % axis->size * stride_in(axis, operand);
         i64 run = least(count - done, inner->size - (first + done) % inner->size);
-        for (i64 i = 0, stride = inner->stride[operand]; i < run; i++)
+        for (i64 i = 0, stride = stride_in(inner, operand); i < run; i++)
             offsets[done++] = start + i * stride;
     }
 }
 
-INLINE const Index *next_index(const Index *index) {
-    return (const Index *)(index->axes + index->rank);
-}
-
-INLINE void batch_offsets(const Index *batch, i64 item, i64 offsets[3]) {
+INLINE void batch_offsets(const ProductIndex *batch, i64 item, i64 offsets[3]) {
     for (int operand = A; operand <= C; operand++) list_offsets(batch, operand, item, 1, offsets + operand);
 }
 
@@ -37,8 +35,8 @@ INLINE T add_lanes(Vector x) {
 }
 
 /* Peels one coordinate off a task's number. */
-INLINE i64 take_block(Blocks blocks, i64 *task) {
-    i64 block = *task % blocks.count;
-    *task /= blocks.count;
-    return block;
+INLINE i64 take_piece(i64 pieces, i64 *task) {
+    const i64 piece = *task % pieces;
+    *task /= pieces;
+    return piece;
 }

@@ -2,7 +2,6 @@
 #pragma once
 #include "tails.h"
 
-#define LANES ((int)(VECTOR_BYTES / sizeof(T)))
 typedef T Vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(T))));
 
 /* These touch only the first `tail` lanes, unless that is 0. */

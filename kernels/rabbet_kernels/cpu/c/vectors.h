@@ -4,7 +4,6 @@
 #pragma once
 #include "tails.h"
 
-#define LANES (VECTOR_BYTES / 4)
 #define VECTOR(type) __attribute__((vector_size(LANES * sizeof(type))))
 
 #define DECLARE(T, stored, lane, mask)                                      \

@@ -84,16 +84,8 @@ template <class T> INLINE T ipow(T base, T exponent) {
     return (T)result;
 }
 
-// Sizes and strides travel as one argument, which converts to any struct of as many words.
-template <int N> struct Words {
-    i64 words[N];
-    template <class Layout> INLINE Layout as() const {
-        static_assert(sizeof(Layout) == sizeof(words), "the launch passes another layout");
-        Layout layout;
-        memcpy(&layout, words, sizeof(words));
-        return layout;
-    }
-};
+// A generated loop's arguments. Those of a hand-written kernel are a struct that Python declares.
+template <int N> struct Words { i64 words[N]; };
 
 // See status.py. Every kernel returns at once while `failed` is set.
 struct Report { i64 check; u64 value; };

@@ -1,8 +1,6 @@
 // The product of contiguous integer matrices, which cuBLAS does not offer.
 
-struct Product { i64 batch, rows, depth, columns; };
-
-template <class T> INLINE void integer_matmul(const T *a, const T *b, T *c, Product p) {
+template <class T> INLINE void integer_matmul(const T *a, const T *b, T *c, IntegerMatmulArgs p) {
     EACH(i, p.batch * p.rows * p.columns) {
         const T *row = a + i / p.columns * p.depth;
         const T *column = b + i / p.columns / p.rows * p.depth * p.columns + i % p.columns;

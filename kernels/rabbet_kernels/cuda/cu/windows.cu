@@ -1,18 +1,9 @@
 // Pooling and convolution of contiguous, channels-last arrays. A thread owns one element of its
 // result and collects what goes into it, so the gradients need no atomics.
 
-struct Span { i64 input, output, size, stride, dilation, low, high; };
-
-struct Geometry {
-    i64 batch, channels;
-    i64 group_channels;   // For unfold and fold.
-    i64 pixels_per_part;  // For the depthwise kernel's gradient.
-    Span z, y, x;
-
-    INLINE i64 inputs() const { return batch * z.input * y.input * x.input * channels; }
-    INLINE i64 outputs() const { return batch * z.output * y.output * x.output * channels; }
-    INLINE i64 taps() const { return z.size * y.size * x.size; }
-};
+INLINE i64 inputs(const WindowArgs &g) { return g.batch * g.z.input * g.y.input * g.x.input * g.channels; }
+INLINE i64 outputs(const WindowArgs &g) { return g.batch * g.z.output * g.y.output * g.x.output * g.channels; }
+INLINE i64 taps(const WindowArgs &g) { return g.z.size * g.y.size * g.x.size; }
 
 // One element of the input or the output.
 struct Place { i64 image, z, y, x, channel; };
@@ -22,7 +13,7 @@ INLINE Place place_of(i64 i, i64 depth, i64 height, i64 width, i64 channels) {
     return {plane / depth, plane % depth, line % height, pixel % width, i % channels};
 }
 
-INLINE Place output_place(const Geometry &g, i64 i) {
+INLINE Place output_place(const WindowArgs &g, i64 i) {
     return place_of(i, g.z.output, g.y.output, g.x.output, g.channels);
 }
 
@@ -39,7 +30,7 @@ INLINE i64 output_at(const Span &s, i64 input, i64 tap) {
 }
 
 // Calls visit(tap, input element) for each tap of output element `i` that is not on padding.
-template <class Visit> INLINE void each_input(const Geometry &g, i64 i, Visit visit) {
+template <class Visit> INLINE void each_input(const WindowArgs &g, i64 i, Visit visit) {
     const Place p = output_place(g, i);
     ROLLED for (i64 kz = 0, tap = 0; kz < g.z.size; kz++)
         ROLLED for (i64 ky = 0; ky < g.y.size; ky++)
@@ -52,7 +43,7 @@ template <class Visit> INLINE void each_input(const Geometry &g, i64 i, Visit vi
 }
 
 // Calls visit(tap, output element) for each window that covers input element `i`.
-template <class Visit> INLINE void each_output(const Geometry &g, i64 i, Visit visit) {
+template <class Visit> INLINE void each_output(const WindowArgs &g, i64 i, Visit visit) {
     const Place p = place_of(i, g.z.input, g.y.input, g.x.input, g.channels);
     ROLLED for (i64 kz = 0; kz < g.z.size; kz++)
         ROLLED for (i64 ky = 0, z = output_at(g.z, p.z, kz); z >= 0 && ky < g.y.size; ky++)
@@ -69,21 +60,21 @@ INLINE i64 cells_along(const Span &s, i64 output) {
     return least(start + s.size, s.input) - (start < 0 ? 0 : start);
 }
 
-INLINE i64 cells_of(const Geometry &g, i64 output) {
+INLINE i64 cells_of(const WindowArgs &g, i64 output) {
     const Place p = output_place(g, output);
     return cells_along(g.z, p.z) * cells_along(g.y, p.y) * cells_along(g.x, p.x);
 }
 
-template <class T> INLINE void average_pool(const T *x, T *y, Geometry g) {
-    EACH(i, g.outputs()) {
+template <class T> INLINE void average_pool(const T *x, T *y, WindowArgs g) {
+    EACH(i, outputs(g)) {
         Value<T> total = 0, cells = 0;
         each_input(g, i, [&](i64, i64 in) { total += load(x + in), cells += 1; });
         store(y + i, total / cells);
     }
 }
 
-template <class T> INLINE void average_pool_grad(const T *grad, T *dx, Geometry g) {
-    EACH(i, g.inputs()) {
+template <class T> INLINE void average_pool_grad(const T *grad, T *dx, WindowArgs g) {
+    EACH(i, inputs(g)) {
         Value<T> total = 0;
         each_output(g, i, [&](i64, i64 out) { total += load(grad + out) / cells_of(g, out); });
         store(dx + i, total);
@@ -91,7 +82,7 @@ template <class T> INLINE void average_pool_grad(const T *grad, T *dx, Geometry 
 }
 
 // The input element that holds the first maximum of a window. NaN beats any number.
-template <class T> INLINE i64 winner_of(const Geometry &g, const T *x, i64 output) {
+template <class T> INLINE i64 winner_of(const WindowArgs &g, const T *x, i64 output) {
     i64 winner = -1;
     Value<T> best = 0;
     each_input(g, output, [&](i64, i64 in) {
@@ -101,12 +92,12 @@ template <class T> INLINE i64 winner_of(const Geometry &g, const T *x, i64 outpu
     return winner;
 }
 
-template <class T> INLINE void max_pool(const T *x, T *y, Geometry g) {
-    EACH(i, g.outputs()) y[i] = x[winner_of(g, x, i)];
+template <class T> INLINE void max_pool(const T *x, T *y, WindowArgs g) {
+    EACH(i, outputs(g)) y[i] = x[winner_of(g, x, i)];
 }
 
-template <class T> INLINE void max_pool_grad(const T *grad, const T *x, const T *y, T *dx, Geometry g) {
-    EACH(i, g.inputs()) {
+template <class T> INLINE void max_pool_grad(const T *grad, const T *x, const T *y, T *dx, WindowArgs g) {
+    EACH(i, inputs(g)) {
         const Value<T> value = load(x + i);
         Value<T> total = 0;
         each_output(g, i, [&](i64, i64 out) {
@@ -117,12 +108,12 @@ template <class T> INLINE void max_pool_grad(const T *grad, const T *x, const T 
     }
 }
 
-template <class T> INLINE void max_pool_pick(const T *values, const T *x, const T *, T *out, Geometry g) {
-    EACH(i, g.outputs()) out[i] = values[winner_of(g, x, i)];
+template <class T> INLINE void max_pool_pick(const T *values, const T *x, const T *, T *out, WindowArgs g) {
+    EACH(i, outputs(g)) out[i] = values[winner_of(g, x, i)];
 }
 
-template <class T> INLINE void depthwise_conv(const T *x, const T *kernel, T *y, Geometry g) {
-    EACH(i, g.outputs()) {
+template <class T> INLINE void depthwise_conv(const T *x, const T *kernel, T *y, WindowArgs g) {
+    EACH(i, outputs(g)) {
         const T *weights = kernel + i % g.channels;
         Value<T> total = 0;
         each_input(g, i, [&](i64 tap, i64 in) { total += load(x + in) * load(weights + tap * g.channels); });
@@ -130,8 +121,8 @@ template <class T> INLINE void depthwise_conv(const T *x, const T *kernel, T *y,
     }
 }
 
-template <class T> INLINE void depthwise_conv_input_grad(const T *grad, const T *kernel, T *dx, Geometry g) {
-    EACH(i, g.inputs()) {
+template <class T> INLINE void depthwise_conv_input_grad(const T *grad, const T *kernel, T *dx, WindowArgs g) {
+    EACH(i, inputs(g)) {
         const T *weights = kernel + i % g.channels;
         Value<T> total = 0;
         each_output(g, i, [&](i64 tap, i64 out) { total += load(grad + out) * load(weights + tap * g.channels); });
@@ -141,9 +132,9 @@ template <class T> INLINE void depthwise_conv_input_grad(const T *grad, const T 
 
 // Writes (part, tap, channel) partial sums, each over `pixels_per_part` pixels of the output.
 template <class T>
-INLINE void depthwise_conv_kernel_grad(const T *x, const T *grad, Value<T> *sums, Geometry g) {
-    const i64 pixels = g.outputs() / g.channels, parts = (pixels - 1) / g.pixels_per_part + 1;
-    EACH(i, parts * g.taps() * g.channels) {
+INLINE void depthwise_conv_kernel_grad(const T *x, const T *grad, Value<T> *sums, WindowArgs g) {
+    const i64 pixels = outputs(g) / g.channels, parts = (pixels - 1) / g.pixels_per_part + 1;
+    EACH(i, parts * taps(g) * g.channels) {
         const Place k = place_of(i, g.z.size, g.y.size, g.x.size, g.channels);  // Its image is the part.
         const i64 first = k.image * g.pixels_per_part, end = least(first + g.pixels_per_part, pixels);
         Place p = output_place(g, first * g.channels);
@@ -164,25 +155,25 @@ INLINE void depthwise_conv_kernel_grad(const T *x, const T *grad, Value<T> *sums
 
 // The matrix that cuBLAS multiplies is (output pixel, group, tap, channel in the group). This is
 // where tap 0 of an output element lies in it.
-INLINE i64 column_of(const Geometry &g, i64 output) {
+INLINE i64 column_of(const WindowArgs &g, i64 output) {
     const i64 within = output % g.group_channels;
-    return (output - within) * g.taps() + within;
+    return (output - within) * taps(g) + within;
 }
 
-template <class T> INLINE void unfold(const T *x, T *columns, Geometry g) {
-    EACH(i, g.outputs()) {
+template <class T> INLINE void unfold(const T *x, T *columns, WindowArgs g) {
+    EACH(i, outputs(g)) {
         T *to = columns + column_of(g, i);
         i64 next = 0;
         each_input(g, i, [&](i64 tap, i64 in) {
             while (next < tap) to[next++ * g.group_channels] = T{};
             to[next++ * g.group_channels] = x[in];
         });
-        while (next < g.taps()) to[next++ * g.group_channels] = T{};
+        while (next < taps(g)) to[next++ * g.group_channels] = T{};
     }
 }
 
-template <class T> INLINE void fold(const T *columns, T *dx, Geometry g) {
-    EACH(i, g.inputs()) {
+template <class T> INLINE void fold(const T *columns, T *dx, WindowArgs g) {
+    EACH(i, inputs(g)) {
         Value<T> total = 0;
         each_output(g, i, [&](i64 tap, i64 out) {
             total += load(columns + column_of(g, out) + tap * g.group_channels);

@@ -1,0 +1,95 @@
+"""The description of a product that every device's kernels take."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from rabbet_kernels.ir.dtypes import Shape, compute_dtype
+from rabbet_kernels.ir.memory import View, merge_axes
+
+
+class ProductAxis(NamedTuple):
+    """An operand that lacks the axis has a stride of 0."""
+
+    size: int
+    a_stride: int
+    b_stride: int
+    c_stride: int
+
+
+class Product(NamedTuple):
+    """c[batch, row, column] = the sum over depth of a[batch, row, depth] * b[batch, depth, column].
+
+    Batch, row and depth may each stand for several axes. In a convolution the batch is the groups,
+    a row is a pixel, and a depth is a tap and a channel. Each view's dtype is its storage type.
+    """
+
+    a: View  # (*batch, *rows, *depths)
+    b: View  # (*batch, *depths, columns)
+    c: View  # (*batch, *rows, columns)
+    batch_rank: int
+    # Whether steps of their own may pack the matrix b, which pays if those run less often.
+    pack_b_ahead: bool = False
+
+    @staticmethod
+    def of_matrices(a: View, b: View, c: View) -> Product:
+        return Product(a, b, c, batch_rank=len(c.shape) - 2)
+
+    @property
+    def accumulator(self) -> str:
+        """The dtype of the sums, and of any partial sums."""
+        return compute_dtype(self.c.dtype)
+
+    @property
+    def is_of_matrices(self) -> bool:
+        """Whether row and depth are one axis each."""
+        return len(self.b.shape) == len(self.c.shape) == self.batch_rank + 2
+
+    @property
+    def batch_size(self) -> int:
+        return math.prod(self.c.shape[: self.batch_rank])
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.c.shape[self.batch_rank : -1])
+
+    @property
+    def depth(self) -> int:
+        return math.prod(self.b.shape[self.batch_rank : -1])
+
+    @property
+    def columns(self) -> int:
+        return self.c.shape[-1]
+
+    def batch_axes(self) -> list[ProductAxis]:
+        a, b, c = self.a, self.b, self.c
+        return _merged(c.shape[: self.batch_rank], a.strides, b.strides, c.strides)
+
+    def row_axes(self) -> list[ProductAxis]:
+        first = self.batch_rank
+        sizes = self.c.shape[first:-1]
+        return _merged(sizes, self.a.strides[first:], (0,) * len(sizes), self.c.strides[first:])
+
+    def depth_axes(self) -> list[ProductAxis]:
+        sizes = self.b.shape[self.batch_rank : -1]
+        a_strides, b_strides = self.a.strides[-len(sizes) :], self.b.strides[self.batch_rank :]
+        return _merged(sizes, a_strides, b_strides, (0,) * len(sizes))
+
+    def transposed(self) -> Product:
+        """The same product of matrices, as c' = b' @ a'."""
+        axes = (*range(self.batch_rank), -1, -2)
+        return Product.of_matrices(*(view.transpose(axes) for view in (self.b, self.a, self.c)))
+
+    def partial_sums(self, count: int) -> View:
+        """Room for that many results, each over a part of the depth."""
+        return View.fresh((count, *self.c.shape), self.accumulator)
+
+    def into_partial(self, partials: View, part: int) -> Product:
+        c = partials.restride(self.c.shape, partials.strides[1:], part * self.c.size)
+        return self._replace(c=c)
+
+
+def _merged(sizes: Shape, a: Shape, b: Shape, c: Shape) -> list[ProductAxis]:
+    """As few axes as will do, and at least one."""
+    return [*map(ProductAxis._make, merge_axes(zip(sizes, a, b, c)))] or [ProductAxis(1, 0, 0, 0)]

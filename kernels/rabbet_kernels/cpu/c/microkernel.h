@@ -1,0 +1,53 @@
+/* The innermost loop of every product whose vectors lie along the columns: matrices, convolution
+   and Winograd's planes. A tile of `rows` by `vectors` sums stays in registers, given that both
+   numbers are known at compile time. */
+#pragma once
+#include "typed.h"
+
+#define MAX_TILE_ROWS 16 /* A tile that is one vector wide may have more than TILE_ROWS. */
+#define TILE_COLUMNS (TILE_VECTORS * LANES)
+typedef Vector TileSums[MAX_TILE_ROWS][TILE_VECTORS];
+
+/* Where an operand's rows or depths lie. Inlining leaves only the code for the kind in use. */
+typedef struct { int is_listed; const i64 *list; i64 stride; } Offsets;
+INLINE Offsets listed(const i64 *list) { return (Offsets){1, list, 0}; }
+INLINE Offsets strided(i64 stride) { return (Offsets){0, 0, stride}; }
+INLINE i64 offset_at(Offsets offsets, i64 i) { return offsets.is_listed ? offsets.list[i] : i * offsets.stride; }
+
+/* sums[row][column] = the sum over depth of a[row, depth] * b[depth][column]. */
+INLINE void multiply_tile(TileSums sums, const int rows, const int vectors, i64 depth,
+                          const T *a, Offsets a_rows, Offsets a_depths, const T *b, i64 b_stride) {
+    const T *row[MAX_TILE_ROWS];
+    UNROLL for (int i = 0; i < rows; i++) {
+        row[i] = a + offset_at(a_rows, i);
+        if (a_rows.is_listed) __asm__("" : "+r"(row[i])); /* Keeps GCC from redoing that sum at every depth. */
+        UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = (Vector){0};
+    }
+#define ADD_PRODUCTS(a_element)                 \
+    UNROLL for (int i = 0; i < rows; i++)       \
+        UNROLL for (int v = 0; v < vectors; v++) sums[i][v] += (a_element) * ((const Vector *)b)[v]
+    if (a_depths.is_listed) {
+        _Pragma("GCC unroll 2")
+        for (const i64 *k = a_depths.list, *end = k + depth; k < end; k++, b += b_stride) ADD_PRODUCTS(row[i][*k]);
+    } else {
+        for (i64 k = 0; k < depth; k++, a += a_depths.stride, b += b_stride) ADD_PRODUCTS(a[offset_at(a_rows, i)]);
+    }
+#undef ADD_PRODUCTS
+}
+
+/* Stores the first `wanted` rows in c, or adds them to it. The last vector of a row has only `tail`
+   lanes, unless that is 0. */
+INLINE void store_tile(TileSums sums, const int rows, const int vectors, i64 wanted, i64 tail,
+                       T *c, Offsets c_rows, int accumulate) {
+    if (accumulate)
+        UNROLL for (int i = 0; i < rows; i++) {
+            if (i == wanted) break;
+            const T *from = c + offset_at(c_rows, i);
+            UNROLL for (int v = 0; v < vectors; v++) sums[i][v] += load_vector(from + v * LANES, v == vectors - 1 ? tail : 0);
+        }
+    UNROLL for (int i = 0; i < rows; i++) {
+        if (i == wanted) break;
+        T *to = c + offset_at(c_rows, i);
+        UNROLL for (int v = 0; v < vectors; v++) store_vector(to + v * LANES, v == vectors - 1 ? tail : 0, sums[i][v]);
+    }
+}

@@ -1,0 +1,165 @@
+/* 3 x 3 convolution of stride 1 by Winograd's F(2 x 2, 3 x 3): 16 products for a tile of 2 x 2
+   outputs, where the direct way takes 36. The transforms only add and halve.
+
+   A block of tiles is transformed into 16 planes, each plane is multiplied as a matrix, and the
+   results are transformed back, all within a thread's scratch. Arrays are contiguous and
+   channels-last, with at least LANES channels and filters.
+
+   The transforms mix neighbouring values, which cancel again only to within rounding. That would
+   turn an infinity into NaN, drown what lies beside a huge value, and let a pixel through a tap of
+   zero. So such tiles, and all tiles under such a kernel, are summed directly. */
+#pragma once
+#include "microkernel.h"
+
+#define VECTOR_AT(pointer) (*(Vector *)(pointer))
+
+#define OUTLIER_EXPONENT 13 /* From 8,192 on, which takes in the no-data value -9999. */
+
+/* A lane is marked if it is negative. */
+typedef int Marks __attribute__((vector_size(VECTOR_BYTES)));
+
+INLINE int any_marked(Marks marks) {
+    typedef int Quad __attribute__((vector_size(16)));
+    union { Marks whole; Quad quads[VECTOR_BYTES / 16]; } parts = {marks};
+    Quad quad = parts.quads[0];
+    UNROLL for (int i = 1; i < VECTOR_BYTES / 16; i++) quad |= parts.quads[i];
+    return (quad[0] | quad[1] | quad[2] | quad[3]) < 0;
+}
+
+/* The sum carries into the sign if the exponent is too large, as those of infinity and NaN are. */
+INLINE Marks outliers(Vector x) {
+    typedef unsigned Bits __attribute__((vector_size(VECTOR_BYTES)));
+    return (Marks)(((Bits)x + ((129 - OUTLIER_EXPONENT) << 23)) ^ (Bits)x);
+}
+
+/* The last vector of a row overlaps the one before it, and so stays within the row. */
+#define EACH_VECTOR(c, length) \
+    for (i64 next = 0, c; c = least(next, (length) - LANES), next < (length); next += LANES)
+
+/* Transformed weights, and their gradients, are laid out as (panel, plane, channel, filter). */
+INLINE i64 weight_plane(const WinogradGeometry *s) { return s->weight_rows * s->panel_width; }
+/* The odd vector keeps the 16 planes from all falling into one set of the cache. */
+INLINE i64 tile_plane(const WinogradGeometry *s, i64 width) { return (s->per_block + TILE_ROWS) * width | LANES; }
+
+typedef struct { i64 image, row, column; } Corner;
+
+INLINE Corner corner_of(const WinogradGeometry *s, i64 tile) {
+    const i64 line = tile / s->across;
+    return (Corner){line / s->down, line % s->down * 2, tile % s->across * 2};
+}
+
+INLINE void next_corner(const WinogradGeometry *s, Corner *at) {
+    if ((at->column += 2) == 2 * s->across) at->column = 0, at->row += 2;
+    if (at->row == 2 * s->down) at->row = 0, at->image++;
+}
+
+/* The side x side pixels from a corner on. Those outside the image are `outside`. */
+INLINE void find_pixels(T **pixels, int side, T *base, ImageShape in, Corner at, T *outside) {
+    const i64 line = in.width * in.channels;
+    T *first = base + (at.image * in.height + at.row) * line + at.column * in.channels;
+    UNROLL for (int i = 0; i < side; i++)
+        UNROLL for (int j = 0; j < side; j++) pixels[i * side + j] = first + i * line + j * in.channels;
+    UNROLL for (int i = 0; i < side; i++) {
+        if (__builtin_expect((__UINT64_TYPE__)(at.row + i) >= in.height, 0))
+            UNROLL for (int j = 0; j < side; j++) pixels[i * side + j] = outside;
+        if (__builtin_expect((__UINT64_TYPE__)(at.column + i) >= in.width, 0))
+            UNROLL for (int j = 0; j < side; j++) pixels[j * side + i] = outside;
+    }
+}
+
+/* Fetches what the next row of tiles will need in this pixel's place. */
+INLINE void prefetch_below(const T *pixel, ImageShape in) {
+    __builtin_prefetch(pixel + 2 * in.width * in.channels, 0, 2);
+}
+
+static const T zero_pixel[MAX_CHANNELS];
+
+/* Returns a bit for each tile that holds an outlier. */
+OUT_OF_LINE i64 transform_inputs(const WinogradGeometry *s, T *x, i64 first, i64 count, T *planes) {
+    const i64 channels = s->x.channels, plane = tile_plane(s, channels);
+    i64 spoiled = 0, tile = 0;
+    for (Corner at = corner_of(s, first); tile < count; tile++, next_corner(s, &at), planes += channels) {
+        Marks marks = {0};
+        T *pixels[16];
+        find_pixels(pixels, 4, x, s->x, (Corner){at.image, at.row - s->top, at.column - s->left}, (T *)zero_pixel);
+        EACH_VECTOR(c, channels) {
+            Vector d[4][4];
+            UNROLL for (int i = 0; i < 4; i++) {
+                T **p = pixels + 4 * i;
+                const Vector a = VECTOR_AT(p[0] + c), b = VECTOR_AT(p[1] + c), e = VECTOR_AT(p[2] + c), f = VECTOR_AT(p[3] + c);
+                if (i >= 2) prefetch_below(p[2] + c, s->x), prefetch_below(p[3] + c, s->x);
+                marks |= outliers(a), marks |= outliers(b), marks |= outliers(e), marks |= outliers(f);
+                d[i][0] = a - e, d[i][1] = b + e, d[i][2] = e - b, d[i][3] = b - f;
+            }
+            UNROLL for (int j = 0; j < 4; j++) {
+                T *to = planes + j * plane + c;
+                VECTOR_AT(to) = d[0][j] - d[2][j], VECTOR_AT(to + 4 * plane) = d[1][j] + d[2][j];
+                VECTOR_AT(to + 8 * plane) = d[2][j] - d[1][j], VECTOR_AT(to + 12 * plane) = d[1][j] - d[3][j];
+            }
+        }
+        spoiled |= (i64)any_marked(marks) << tile;
+    }
+    return spoiled;
+}
+
+/* The filter at which a vector of a panel starts. */
+INLINE i64 filter_at(const WinogradGeometry *s, i64 panel, int vector) {
+    return least(panel * s->panel_width + vector * LANES, s->y.channels - LANES);
+}
+
+INLINE int vectors_in(const WinogradGeometry *s, i64 panel) {
+    return least(s->y.channels - panel * s->panel_width + LANES - 1, s->panel_width) / LANES;
+}
+
+/* c[row][width] = or += the sum over depth of a[row, depth] * b[depth][width]. */
+typedef struct { const T *a, *b; T *c; i64 row_stride, depth_stride, depth, width; int accumulate; } PlaneProduct;
+
+INLINE int multiply_plane_rows(const PlaneProduct *p, i64 first, const int rows, const int vectors,
+                               const i64 row_stride) {
+    TileSums sums;
+    multiply_tile(sums, rows, vectors, p->depth, p->a + first * row_stride, strided(row_stride),
+                  strided(p->depth_stride), p->b, p->width);
+    store_tile(sums, rows, vectors, rows, 0, p->c + first * p->width, strided(p->width), p->accumulate);
+    return rows;
+}
+
+/* Rows are rounded up to a tile of the microkernel, and vectors to a power of two. Both have room. */
+OUT_OF_LINE void multiply_plane(const PlaneProduct *p, i64 rows, int vectors) {
+    const i64 stride = p->row_stride;
+    for (i64 i = 0; i < rows;) {
+        /* With one vector, each product loads an element of a. From a constant offset, AVX-512
+           does both in one instruction. */
+        const int is_tall = LANES == MAX_TILE_ROWS && vectors == 1 && rows - i >= MAX_TILE_ROWS;
+        if (is_tall && stride == 1) i += multiply_plane_rows(p, i, MAX_TILE_ROWS, 1, 1);
+        else if (is_tall && stride == LANES) i += multiply_plane_rows(p, i, MAX_TILE_ROWS, 1, LANES);
+        else if (vectors == 1 && rows - i > TILE_ROWS) i += multiply_plane_rows(p, i, 2 * TILE_ROWS, 1, stride);
+        else if (vectors == 1) i += multiply_plane_rows(p, i, TILE_ROWS, 1, stride);
+        else if (vectors == 2 && rows - i <= 4) i += multiply_plane_rows(p, i, 4, 2, stride);
+        else if (vectors == 2 || TILE_VECTORS == 2) i += multiply_plane_rows(p, i, TILE_ROWS, 2, stride);
+        else i += multiply_plane_rows(p, i, TILE_ROWS, TILE_VECTORS, stride);
+    }
+}
+
+/* The pairs of an input and an output pixel that a tap joins, in the `chosen` tiles of a block.
+   The inputs are copied into a matrix. Padding is skipped. */
+typedef struct { i64 count; T *outputs[4 * MAX_BLOCK_TILES]; } Pairs;
+
+OUT_OF_LINE void find_pairs(const WinogradGeometry *s, T *x, T *y, i64 first, i64 chosen, int tap, T *inputs, Pairs *pairs) {
+    pairs->count = 0;
+    for (Corner at = corner_of(s, first); chosen; chosen >>= 1, next_corner(s, &at))
+        for (int i = 0; i < 4 * (chosen & 1); i++) {
+            const Corner to = {at.image, at.row + i / 2, at.column + i % 2};
+            T *input, *output;
+            find_pixels(&output, 1, y, s->y, to, 0);
+            find_pixels(&input, 1, x, s->x, (Corner){to.image, to.row + tap / 3 - s->top, to.column + tap % 3 - s->left}, 0);
+            if (!input || !output) continue;
+            EACH_VECTOR(c, s->x.channels) VECTOR_AT(inputs + c) = VECTOR_AT(input + c);
+            pairs->outputs[pairs->count++] = output, inputs += s->x.channels;
+        }
+}
+
+OUT_OF_LINE void copy_panel_row(const WinogradGeometry *s, i64 panel, T *to, const T *filters) {
+    for (int v = 0; v < s->panel_width / LANES; v++) VECTOR_AT(to + v * LANES) = VECTOR_AT(filters + filter_at(s, panel, v));
+}
+
+INLINE i64 all_tiles(i64 count) { return ((i64)1 << count) - 1; }

@@ -1,0 +1,120 @@
+/* Winograd's convolution. With the kernel turned round, it is also the input's gradient. */
+#include "winograd.h"
+
+#define TINY_TAP 0x1p-13f   /* As a share of the nine together. */
+#define HUGE_TAPS 0x1p64f   /* Smaller ones cannot overflow unless a pixel is an outlier. */
+
+/* Marks the filters that have a tap of zero, several taps that are as good as zero, or a huge one.
+   One or two tiny taps are bound to turn up in any large kernel. */
+INLINE Marks uneven_taps(const Vector taps[9]) {
+    Vector sizes[9], total = {0};
+    Marks marks = {0}, tiny = {0};
+    UNROLL for (int i = 0; i < 9; i++) total += sizes[i] = (Vector)((Marks)taps[i] & 0x7fffffff);
+    /* Sizes are in the order of their bits, and a difference of those is cheaper than a comparison. */
+    const Marks least_size = (Marks)(total * TINY_TAP);
+    UNROLL for (int i = 0; i < 9; i++) marks |= (Marks)sizes[i] - 1, tiny += ((Marks)sizes[i] - least_size) >> 31;
+    return marks | (tiny + 2) | ~(total < HUGE_TAPS);
+}
+
+/* One task for each panel, which also notes whether its taps are uneven. */
+KERNEL(winograd_transform_kernel, WinogradConvolveArgs) {
+    const WinogradGeometry *s = &args->geometry;
+    const i64 plane = weight_plane(s);
+    Marks marks = {0};
+    for (i64 c = 0; c < s->x.channels; c++)
+        for (int v = 0; v < s->panel_width / LANES; v++) {
+            const T *from = (const T *)operands[0] + c * args->channel_stride + filter_at(s, task, v);
+            T *to = (T *)operands[1] + task * 16 * plane + c * s->panel_width + v * LANES;
+            Vector g[3][4], taps[9];
+            UNROLL for (int i = 0; i < 3; i++, from += args->row_stride) {
+                const Vector a = VECTOR_AT(from), b = VECTOR_AT(from + args->column_stride), e = VECTOR_AT(from + 2 * args->column_stride);
+                taps[3 * i] = a, taps[3 * i + 1] = b, taps[3 * i + 2] = e;
+                g[i][0] = a, g[i][1] = (a + e + b) / 2, g[i][2] = (a + e - b) / 2, g[i][3] = e;
+            }
+            UNROLL for (int j = 0; j < 4; j++, to += plane) {
+                VECTOR_AT(to) = g[0][j], VECTOR_AT(to + 4 * plane) = (g[0][j] + g[2][j] + g[1][j]) / 2;
+                VECTOR_AT(to + 8 * plane) = (g[0][j] + g[2][j] - g[1][j]) / 2, VECTOR_AT(to + 12 * plane) = g[2][j];
+            }
+            marks |= uneven_taps(taps);
+        }
+    ((int *)operands[2])[task] = any_marked(marks);
+    return 0;
+}
+
+OUT_OF_LINE void restore_outputs(const WinogradGeometry *s, T *y, i64 first, i64 count, i64 panel, const T *planes) {
+    const i64 plane = tile_plane(s, s->panel_width), vectors = vectors_in(s, panel);
+    T ignored[MAX_CHANNELS], *pixels[4];
+    for (Corner at = corner_of(s, first); count--; next_corner(s, &at), planes += s->panel_width) {
+        find_pixels(pixels, 2, y, s->y, at, ignored);
+        for (int v = 0; v < vectors; v++) {
+            const T *from = planes + v * LANES;
+            Vector m[4][2];
+            UNROLL for (int i = 0; i < 4; i++, from += 4 * plane) {
+                const Vector b = VECTOR_AT(from + plane), e = VECTOR_AT(from + 2 * plane);
+                m[i][0] = VECTOR_AT(from) + (b + e), m[i][1] = (b - e) - VECTOR_AT(from + 3 * plane);
+            }
+            const i64 filter = filter_at(s, panel, v);
+            UNROLL for (int i = 0; i < 4; i++) prefetch_below(pixels[i] + filter, s->y);
+            UNROLL for (int j = 0; j < 2; j++) {
+                VECTOR_AT(pixels[j] + filter) = m[0][j] + (m[1][j] + m[2][j]);
+                VECTOR_AT(pixels[2 + j] + filter) = (m[1][j] - m[2][j]) - m[3][j];
+            }
+        }
+    }
+}
+
+/* Overwrites the `chosen` tiles of a block, by a product for each tap. */
+OUT_OF_LINE void convolve_directly(const WinogradConvolveArgs *args, T *x, const T *kernel, T *y, i64 first,
+                                   i64 chosen, T *scratch) {
+    const WinogradGeometry *s = &args->geometry;
+    const i64 channels = s->x.channels, width = s->panel_width;
+    T *weights = scratch, *products = weights + channels * width, *inputs = products + 4 * tile_plane(s, width);
+    Corner at = corner_of(s, first);
+    for (i64 rest = chosen; rest; rest >>= 1, next_corner(s, &at))
+        for (i64 row = at.row; rest & 1 && row < least(at.row + 2, s->y.height); row++)
+            __builtin_memset(y + ((at.image * s->y.height + row) * s->y.width + at.column) * s->y.channels, 0,
+                             least(2, s->y.width - at.column) * s->y.channels * sizeof(T));
+    for (int tap = 0; tap < 9; tap++) {
+        Pairs pairs;
+        find_pairs(s, x, y, first, chosen, tap, inputs, &pairs);
+        for (i64 panel = 0; panel < s->panels; panel++) {
+            const T *from = kernel + tap / 3 * args->row_stride + tap % 3 * args->column_stride;
+            for (i64 c = 0; c < channels; c++) copy_panel_row(s, panel, weights + c * width, from + c * args->channel_stride);
+            multiply_plane(&(PlaneProduct){inputs, weights, products, channels, 1, channels, width}, pairs.count, vectors_in(s, panel));
+            for (int v = 0; v < vectors_in(s, panel); v++) {
+                /* A last vector that overlaps adds only the lanes that are its own. */
+                const i64 filter = panel * width + v * LANES, shared = filter - filter_at(s, panel, v);
+                const i64 tail = shared ? LANES - shared : 0;
+                for (i64 i = 0; i < pairs.count; i++) {
+                    T *to = pairs.outputs[i] + filter;
+                    store_vector(to, tail, load_vector(to, tail) + load_vector(products + i * width + v * LANES + shared, tail));
+                }
+            }
+        }
+    }
+}
+
+KERNEL(winograd_convolve, WinogradConvolveArgs) {
+    const WinogradGeometry *s = &args->geometry;
+    const i64 channels = s->x.channels, width = s->panel_width;
+    const i64 input_plane = tile_plane(s, channels), output_plane = tile_plane(s, width);
+    T *x = (T *)operands[0], *y = (T *)operands[4], *outputs = scratch, *inputs = outputs + 16 * output_plane;
+    int is_uneven = 0;
+    for (i64 panel = 0; panel < s->panels; panel++) is_uneven |= ((const int *)operands[3])[panel];
+    const i64 end = least((task + 1) * args->tiles_per_task, s->tiles);
+    for (i64 first = task * args->tiles_per_task; first < end; first += s->per_block) {
+        const i64 count = least(s->per_block, end - first);
+        const i64 spoiled = is_uneven ? all_tiles(count) : transform_inputs(s, x, first, count, inputs);
+        const T *weights = (const T *)operands[2];
+        for (i64 panel = 0; spoiled != all_tiles(count) && panel < s->panels; panel++) {
+            for (int i = 0; i < 16; i++, weights += weight_plane(s)) {
+                const PlaneProduct p = {inputs + i * input_plane, weights, outputs + i * output_plane,
+                                        channels, 1, channels, width};
+                multiply_plane(&p, count, vectors_in(s, panel));
+            }
+            restore_outputs(s, y, first, count, panel, outputs);
+        }
+        if (spoiled) convolve_directly(args, x, (const T *)operands[1], y, first, spoiled, scratch);
+    }
+    return 0;
+}

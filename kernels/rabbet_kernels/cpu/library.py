@@ -1,0 +1,60 @@
+"""Hand-written C kernels, and the declarations that Python puts around them."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from rabbet_kernels.common.structs import Struct, declare, define
+from rabbet_kernels.cpu.cache import Source
+from rabbet_kernels.cpu.launch import Kernel, Launch
+from rabbet_kernels.cpu.target import Target
+from rabbet_kernels.ir.memory import View
+from rabbet_kernels.ir.plan import Call
+
+C_TYPES = {
+    "float32": "float",
+    "float64": "double",
+    **{f"int{bits}": f"__INT{bits}_TYPE__" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"__UINT{bits}_TYPE__" for bits in (8, 16, 32, 64)},
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Library:
+    """Files of c/ that are compiled as one, for a target and an element type `T`."""
+
+    files: tuple[str, ...]
+    kernels: Mapping[str, type[Struct]]  # Each one's arguments.
+    constants: Mapping[str, int] = field(default_factory=dict)
+
+    def launch(
+        self,
+        target: Target,
+        name: str,
+        dtype: str,
+        reads: tuple[View, ...],
+        writes: tuple[View, ...],
+        args: Struct,
+        tasks: int = 1,
+        checks: Call | None = None,
+    ) -> Launch:
+        if type(args) is not self.kernels[name]:
+            raise TypeError(
+                f"{name} takes {self.kernels[name].__name__}, not {type(args).__name__}."
+            )
+        kernel = Kernel(library_source(self, target, dtype), name)
+        return Launch(reads, writes, kernel, args.words(), tasks, checks=checks)
+
+
+@functools.cache
+def library_source(library: Library, target: Target, dtype: str) -> Source:
+    of_target = {"VECTOR_BYTES": target.vector_bytes, "TILE_VECTORS": target.tile_vectors}
+    lines = [
+        *define({"T": C_TYPES[dtype], **of_target, **library.constants}),
+        '#include "kernel.h"',
+        *declare(library.kernels.values()),
+        *(f'#include "{file}"' for file in library.files),
+        # A kernel that takes another struct conflicts with this declaration.
+        *(f"TASK({name}, {args.__name__});" for name, args in library.kernels.items()),
+    ]
+    return Source("\n".join(lines), ("-ffp-contract=fast",))

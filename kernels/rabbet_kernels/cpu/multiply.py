@@ -1,0 +1,27 @@
+"""Which kernel serves a product."""
+
+from rabbet_kernels.common.product import Product
+from rabbet_kernels.cpu.contraction import contract
+from rabbet_kernels.cpu.few_columns import few_columns
+from rabbet_kernels.cpu.few_rows import few_rows
+from rabbet_kernels.cpu.target import Target
+from rabbet_kernels.ir.plan import Call, Step
+
+DTYPES = ("float32", "float64", "int32")
+
+
+def multiply(target: Target, product: Product) -> list[Step]:
+    """The columns of c are contiguous."""
+    if product.is_of_matrices:
+        if not product.pack_b_ahead and (steps := few_rows(target, product)):
+            return steps
+        if product.columns == 1 and (steps := few_rows(target, product.transposed())):
+            return steps
+    return few_columns(target, product) or contract(target, product)
+
+
+def matmul(target: Target, call: Call) -> list[Step]:
+    (a, b), (c,) = call.reads, call.writes
+    batch_rank = len(c.shape) - 2
+    pack_b_ahead = 1 in call.invariant and batch_rank == 0
+    return multiply(target, Product(a, b, c, batch_rank, pack_b_ahead))

@@ -1,0 +1,40 @@
+"""Which C kernel serves which primitive. It follows from the target and the call alone."""
+
+import functools
+from collections.abc import Callable, Collection
+
+from rabbet_kernels.common import expressions
+from rabbet_kernels.cpu import convolution, depthwise, indexing, multiply, pooling, winograd
+from rabbet_kernels.cpu.library import C_TYPES
+from rabbet_kernels.cpu.target import Target
+from rabbet_kernels.ir.plan import Call, Step
+
+_FLOATS = ("float32", "float64")
+
+
+def _convolve(target: Target, call: Call) -> list[Step]:
+    if depthwise.suits(call):
+        return depthwise.PASSES[call.op](target, call)
+    if winograd.suits(call):
+        return winograd.PASSES[call.op](target, call)
+    return convolution.PASSES[call.op](target, call)
+
+
+_KERNELS: dict[str, tuple[Collection[str], Callable[[Target, Call], list[Step]]]] = {
+    "matmul": (multiply.DTYPES, multiply.matmul),
+    **dict.fromkeys(convolution.PASSES, (_FLOATS, _convolve)),
+    **dict.fromkeys(pooling.LIBRARY.kernels, (_FLOATS, pooling.pool)),
+    "check_index": (C_TYPES, indexing.check_index),
+    "gather": (expressions.DTYPES, indexing.gather),
+    "scatter": (C_TYPES, indexing.scatter),
+    "cumsum": (C_TYPES, indexing.cumsum),
+    "argsort": (C_TYPES, indexing.argsort),
+    "random_bits": (C_TYPES, indexing.random_bits),
+}
+
+
+def kernels_for(target: Target) -> dict[str, tuple[Collection[str], Callable[[Call], list[Step]]]]:
+    """As `Device.kernels` has them."""
+    return {
+        op: (dtypes, functools.partial(expand, target)) for op, (dtypes, expand) in _KERNELS.items()
+    }
