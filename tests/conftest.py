@@ -12,6 +12,7 @@ from rabbet_kernels.cuda.driver import find_gpus
 
 keras_rabbet.activate()
 os.environ.pop("RABBET_EXECUTOR", None)
+os.environ["RABBET_VERIFY"] = "1"  # The processes that tests start inherit it.
 # A fresh cache for each run, shared by its workers, so that the tests really compile.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="rabbet-tests-")

@@ -57,7 +57,7 @@ def run_program(kind, seed, **options):
     """Raises if the program fails. Returns the hand-written C kernels that it launched."""
     dice = Dice(seed)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, RABBET_EXECUTOR="c"))
+        stack.enter_context(mock.patch.dict(os.environ, RABBET_EXECUTOR="c", RABBET_VERIFY="1"))
         # A random program may well ignore an argument, which `grad` warns of.
         stack.enter_context(warnings.catch_warnings(action="ignore", category=UserWarning))
         stack.enter_context(harness.poisoned_memory())

@@ -56,7 +56,9 @@ def launches_of_check(device):
     for probe in selfcheck.PROBES.values():
         function, inputs = selfcheck.prepare(probe)
         steps += compile_graph(rabbet.jit(function).graph(*inputs), 0, 0, device).steps
-    loops = [step for step in steps if isinstance(step, Repeat) and isinstance(step.turns, int)]
+    loops = [
+        step for step in steps if isinstance(step, Repeat) and isinstance(step.iterations, int)
+    ]
     repeated = [step for loop in loops for step in loop.body]
     return [[s for s in part if isinstance(s, KernelStep)] for part in (steps + repeated, repeated)]
 

@@ -28,7 +28,7 @@ from rabbet_kernels.cpu.cache import KernelCache
 from rabbet_kernels.cpu.device import CpuDevice
 from rabbet_kernels.cpu.program import CpuProgram
 from rabbet_kernels.ir import dtypes
-from rabbet_kernels.ir.memory import Buffer, Cursor
+from rabbet_kernels.ir.memory import Cursor
 from rabbet_kernels.ir.plan import Repeat, walk
 
 # With these, small arrays take the ways that are meant for large ones.
@@ -82,13 +82,14 @@ def poisoned_memory():
 def buffers_apart():
     """An allocation for each buffer, since a sanitizer sees no overrun within an arena."""
 
-    def lay_out(steps, arguments):
-        for step in walk(steps):
+    def lay_out(plan):
+        arguments = set(plan.arguments)
+        for step in walk(plan.steps):
             for buffer, _ in (view.buffer.resolve() for view in (*step.reads, *step.writes)):
                 is_placed = buffer in arguments or isinstance(buffer, Cursor)
                 if buffer.constant is None and not is_placed:
                     buffer.constant = np.full(buffer.nbytes, 255, "uint8")
-        return Buffer(0)
+        return plan
 
     return mock.patch.object(pipeline, "lay_out", lay_out)
 
@@ -103,7 +104,7 @@ def _sure_launches(steps):
     for step in steps:
         if isinstance(step, launch.Launch) and not step.kernel.source.is_combinable:
             yield step.kernel.name
-        elif isinstance(step, Repeat) and isinstance(step.turns, int) and step.turns:
+        elif isinstance(step, Repeat) and isinstance(step.iterations, int) and step.iterations:
             yield from _sure_launches(step.body)
 
 

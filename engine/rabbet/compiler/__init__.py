@@ -1,1 +1,1 @@
-"""From a graph to a plan: simplify, lower and fuse, place results, then lay out the arena."""
+"""From a graph to a plan, by the stages that pipeline.py lists."""

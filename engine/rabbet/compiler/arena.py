@@ -2,12 +2,13 @@
 
 import bisect
 import collections
+import dataclasses
 import itertools
 from collections.abc import Collection, Sequence
 
 from rabbet.compiler.placement import can_overwrite
 from rabbet_kernels.ir.memory import Buffer, Cursor, padded
-from rabbet_kernels.ir.plan import Repeat, Step
+from rabbet_kernels.ir.plan import Plan, Repeat, Step
 
 
 class _Lifetimes:
@@ -27,7 +28,7 @@ class _Lifetimes:
             for block in step.blocks:
                 self._visit(block)
             if isinstance(step, Repeat):
-                self._touch(step)  # A later turn needs the loop's operands again.
+                self._touch(step)  # A later iteration needs the loop's operands again.
 
     def _touch(self, step: Step) -> int:
         time = next(self._clock)
@@ -70,7 +71,7 @@ class _Heap:
 def _donor(step: Step, new: Buffer, dying: Sequence[Buffer]) -> Buffer | None:
     """A buffer that `step` reads for the last time, and can write `new` over."""
     # Views are matched by their own buffer, so one that merely lives in another rules reuse out.
-    if any(view.buffer.home and view.buffer.resolve()[0] in (new, *dying) for view in step.reads):
+    if any(view.buffer.base and view.buffer.resolve()[0] in (new, *dying) for view in step.reads):
         return None
     written = {view.buffer.resolve()[0] for view in step.writes}
     for old in dying:
@@ -79,9 +80,9 @@ def _donor(step: Step, new: Buffer, dying: Sequence[Buffer]) -> Buffer | None:
     return None
 
 
-def lay_out(steps: Sequence[Step], arguments: Collection[Buffer]) -> Buffer:
-    """Give every temporary buffer of `steps` a home in the returned arena."""
-    lifetimes = _Lifetimes(steps, arguments)
+def lay_out(plan: Plan) -> Plan:
+    """Give every temporary buffer an offset in the plan's arena."""
+    lifetimes = _Lifetimes(plan.steps, set(plan.arguments))
     born, dying = collections.defaultdict(list), collections.defaultdict(list)
     for buffer, time in lifetimes.first.items():
         born[time].append(buffer)
@@ -100,5 +101,5 @@ def lay_out(steps: Sequence[Step], arguments: Collection[Buffer]) -> Buffer:
 
     arena = Buffer(heap.size)
     for buffer, offset in offsets.items():
-        buffer.home = arena, offset
-    return arena
+        buffer.base = arena, offset
+    return dataclasses.replace(plan, arena=arena)

@@ -1,8 +1,8 @@
 """Gathers element-wise ops and reductions into loops, in one pass over a graph.
 
-A group of ops stays *open*, with no place in the order yet, until something outside it needs one
-of its results. Open groups read only what is already scheduled, so merging two can never make a
-cycle. Groups that nothing waits for, such as an optimizer's updates, end up last.
+A cluster of ops stays *open*, with no place in the order yet, until something outside it needs one
+of its results. Open clusters read only what is already scheduled, so merging two can never make a
+cycle. Clusters that nothing waits for, such as an optimizer's updates, end up last.
 """
 
 from __future__ import annotations
@@ -11,88 +11,88 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from rabbet.compiler import layout
+from rabbet.compiler.work import work_of_loop
+from rabbet.core.primitive import Elementwise
 from rabbet_kernels.ir.dtypes import ITEMSIZE, Shape
 from rabbet_kernels.ir.memory import Buffer, View
-from rabbet_kernels.ir.plan import Call, Instruction, Loop, Result, Step, describe
+from rabbet_kernels.ir.plan import Instruction, Loop, Result, Step
 
-_MAX_GROUP_OPS = 96  # Bounds a kernel's compile time and its need for registers.
+_MAX_CLUSTER_OPS = 96  # Bounds a kernel's compile time and its need for registers.
 _MAX_RECOMPUTED_OPS = 4
-_CHEAP_OPS = frozenset(
-    {"add", "subtract", "multiply", "negative", "cast", "where", "rectify"}
-    | {"equal", "not_equal", "less", "less_equal", "bitwise_and", "bitwise_or"}
-)
 
 
 @dataclass(eq=False)
-class _Group:
+class _Cluster:
     shape: Shape
     reduced_axes: Shape | None = None
     ops: int = 0
     layer: str = ""
-    stores: list[tuple[Operand, View, str | None]] = field(default_factory=list)
-    merged_into: _Group | None = None
+    stores: list[tuple[Fusible, View, str | None]] = field(default_factory=list)
+    merged_into: _Cluster | None = None
 
-    def find(self) -> _Group:
-        group = self
-        while group.merged_into is not None:
-            group = group.merged_into
-        return group
+    def find(self) -> _Cluster:
+        cluster = self
+        while cluster.merged_into is not None:
+            cluster = cluster.merged_into
+        return cluster
 
-    def can_absorb(self, other: _Group) -> bool:
+    def can_absorb(self, other: _Cluster) -> bool:
         axes = {self.reduced_axes, other.reduced_axes} - {None}
-        return len(axes) < 2 and self.ops + other.ops < _MAX_GROUP_OPS
+        return len(axes) < 2 and self.ops + other.ops < _MAX_CLUSTER_OPS
 
 
 @dataclass(eq=False, slots=True)
-class Term:
+class Expression:
     """An element-wise result. It lives in a register, and gets memory only if someone asks."""
 
-    op: str
+    op: Elementwise
     dtype: str
     shape: Shape
-    operands: Sequence[Operand]
-    group: _Group
+    operands: Sequence[Fusible]
+    cluster: _Cluster
     order: Shape | None  # Of its axes in memory, should it get any.
     view: View | None = None
 
 
-Operand = Term | View
+Fusible = Expression | View
 
 
-class Schedule:
+class Fuser:
     def __init__(self) -> None:
         self.layer = ""  # Of the op that is being added.
-        self._order: list[tuple[Step | _Group, str]] = []
-        self._open: dict[_Group, None] = {}
-        self._open_reductions: list[_Group] = []
-        self._writers: dict[Buffer, list[_Group]] = {}
-        self._last_reader: dict[View, _Group] = {}
+        self._order: list[tuple[Step | _Cluster, str]] = []
+        self._open: dict[_Cluster, None] = {}
+        self._open_reductions: list[_Cluster] = []
+        self._writers: dict[Buffer, list[_Cluster]] = {}
+        self._last_reader: dict[View, _Cluster] = {}
 
-    def elementwise(self, op: str, dtype: str, shape: Shape, operands: Sequence[Operand]) -> Term:
-        group, operands = self._join(_Group(shape, ops=1), operands)
-        orders = (x.order if isinstance(x, Term) else layout.order_of(x) for x in operands)
-        return Term(op, dtype, shape, operands, group, layout.prevailing(orders))
+    def elementwise(
+        self, op: Elementwise, dtype: str, shape: Shape, operands: Sequence[Fusible]
+    ) -> Expression:
+        cluster, operands = self._join(_Cluster(shape, ops=1), operands)
+        orders = (x.order if isinstance(x, Expression) else layout.order_of(x) for x in operands)
+        return Expression(op, dtype, shape, operands, cluster, layout.prevailing(orders))
 
-    def reduce(self, reducer: str, operand: Operand, axes: Shape, target: View) -> None:
-        group, (operand,) = self._join(_Group(operand.shape, axes, ops=1), [operand])
-        self._store(group, operand, target.broadcast_to(group.shape), reducer)
-        self._open_reductions.append(group)
+    def reduce(self, reducer: str, operand: Fusible, axes: Shape, target: View) -> None:
+        cluster, (operand,) = self._join(_Cluster(operand.shape, axes, ops=1), [operand])
+        self._store(cluster, operand, target.broadcast_to(cluster.shape), reducer)
+        self._open_reductions.append(cluster)
 
-    def copy(self, operand: Operand, target: View) -> None:
-        group, (operand,) = self._join(_Group(target.shape, ops=1), [operand])
-        self._store(group, operand, target)
+    def copy(self, operand: Fusible, target: View) -> None:
+        cluster, (operand,) = self._join(_Cluster(target.shape, ops=1), [operand])
+        self._store(cluster, operand, target)
 
-    def view(self, operand: Operand) -> View:
+    def view(self, operand: Fusible) -> View:
         """Where `operand` will be in memory. Call `complete` before reading it."""
         if isinstance(operand, View):
             return operand
         if operand.view is None:
             operand.view = layout.fresh_in(operand.order, operand.shape, operand.dtype)
-            self._store(operand.group.find(), operand, operand.view)
+            self._store(operand.cluster.find(), operand, operand.view)
         return operand.view
 
     def complete(self, view: View) -> View:
-        """Schedule whatever still has to write to `view`."""
+        """Fuser whatever still has to write to `view`."""
         self._close(self._writers.pop(view.buffer, ()))
         return view
 
@@ -106,89 +106,105 @@ class Schedule:
         self._close(list(self._open))
         steps: list[Step] = []
         for item, layer in self._order:
-            if isinstance(item, _Group) and not item.stores:
+            if isinstance(item, _Cluster) and not item.stores:
                 continue
-            step = layout.in_memory_order(_as_loop(item)) if isinstance(item, _Group) else item
-            if isinstance(step, Loop | Call):
-                step.work = describe(step, layer)
+            step = layout.in_memory_order(_as_loop(item)) if isinstance(item, _Cluster) else item
+            if isinstance(step, Loop):
+                step.work = work_of_loop(step, layer)
             steps.append(step)
         return steps
 
-    def _store(self, group: _Group, value: Operand, to: View, reducer: str | None = None) -> None:
-        group.stores.append((value, to, reducer))
-        self._writers.setdefault(to.buffer, []).append(group)
+    def _store(
+        self, cluster: _Cluster, value: Fusible, to: View, reducer: str | None = None
+    ) -> None:
+        cluster.stores.append((value, to, reducer))
+        self._writers.setdefault(to.buffer, []).append(cluster)
 
-    def _close(self, groups: Iterable[_Group]) -> None:
-        for group in map(_Group.find, groups):
-            if group in self._open:
-                del self._open[group]
-                self._order.append((group, group.layer))
+    def _close(self, clusters: Iterable[_Cluster]) -> None:
+        for cluster in map(_Cluster.find, clusters):
+            if cluster in self._open:
+                del self._open[cluster]
+                self._order.append((cluster, cluster.layer))
 
-    def _join(self, group: _Group, operands: Sequence[Operand]) -> tuple[_Group, list[Operand]]:
-        """Merge the group of a new op with its neighbours. Returns it, and the operands in it."""
-        shape, group.layer = group.shape, self.layer
+    def _join(
+        self, cluster: _Cluster, operands: Sequence[Fusible]
+    ) -> tuple[_Cluster, list[Fusible]]:
+        """Merge the cluster of a new op with its neighbours. Returns it, and the operands in it."""
+        shape, cluster.layer = cluster.shape, self.layer
         operands = [
             x
-            if isinstance(x, Term) and x.shape == shape
+            if isinstance(x, Expression) and x.shape == shape
             else self.complete(self.view(x)).broadcast_to(shape)
             for x in operands
         ]
-        self._open[group] = None
-        producers = [x.group for x in operands if isinstance(x, Term)]
+        self._open[cluster] = None
+        producers = [x.cluster for x in operands if isinstance(x, Expression)]
         # Loops that read the same array save a pass over it by running as one.
         siblings = [self._last_reader[x] for x in operands if x in self._last_reader]
         for neighbour in (*producers, *siblings):
             other = neighbour.find()
-            if other is not group and other in self._open and group.can_absorb(other):
-                other.ops += group.ops
-                other.stores += group.stores
-                other.reduced_axes = other.reduced_axes or group.reduced_axes
-                del self._open[group]
-                group.merged_into = group = other
-        self._close(other for other in producers if other.find() is not group)
+            if other is not cluster and other in self._open and cluster.can_absorb(other):
+                other.ops += cluster.ops
+                other.stores += cluster.stores
+                other.reduced_axes = other.reduced_axes or cluster.reduced_axes
+                del self._open[cluster]
+                cluster.merged_into = cluster = other
+        self._close(other for other in producers if other.find() is not cluster)
 
         operands = [
-            self._import(x, group) if isinstance(x, Term) and x.group.find() is not group else x
+            self._import(x, cluster)
+            if isinstance(x, Expression) and x.cluster.find() is not cluster
+            else x
             for x in operands
         ]
         for x in operands:
             if isinstance(x, View) and x.size > 1 and not x.is_broadcast:
-                self._last_reader[x] = group
-        return group, operands
+                self._last_reader[x] = cluster
+        return cluster, operands
 
-    def _import(self, term: Term, group: _Group, depth: int = 0) -> Operand:
+    def _import(self, expression: Expression, cluster: _Cluster, depth: int = 0) -> Fusible:
         """A result of an earlier loop: computed again if that moves no more memory, else loaded."""
-        if term.view is not None or term.op not in _CHEAP_OPS or depth == _MAX_RECOMPUTED_OPS:
-            return self.view(term)
-        large = {x for x in term.operands if isinstance(x, Term) or not x.is_broadcast}
-        unstored = [x for x in large if isinstance(x, Term) and x.view is None]
-        if len(large) > 1 or any(ITEMSIZE[x.dtype] > ITEMSIZE[term.dtype] for x in unstored):
-            return self.view(term)
-        imported = {x: self._import(x, group, depth + 1) for x in large if isinstance(x, Term)}
-        operands = [imported[x] if isinstance(x, Term) else x for x in term.operands]
-        return Term(term.op, term.dtype, term.shape, operands, group, term.order)
+        if (
+            expression.view is not None
+            or not expression.op.is_cheap
+            or depth == _MAX_RECOMPUTED_OPS
+        ):
+            return self.view(expression)
+        large = {x for x in expression.operands if isinstance(x, Expression) or not x.is_broadcast}
+        unstored = [x for x in large if isinstance(x, Expression) and x.view is None]
+        if len(large) > 1 or any(ITEMSIZE[x.dtype] > ITEMSIZE[expression.dtype] for x in unstored):
+            return self.view(expression)
+        imported = {
+            x: self._import(x, cluster, depth + 1) for x in large if isinstance(x, Expression)
+        }
+        operands = [imported[x] if isinstance(x, Expression) else x for x in expression.operands]
+        return Expression(
+            expression.op, expression.dtype, expression.shape, operands, cluster, expression.order
+        )
 
 
-def _as_loop(group: _Group) -> Loop:
+def _as_loop(cluster: _Cluster) -> Loop:
     reads: dict[View, int] = {}
-    terms: dict[Term, None] = {}
+    expressions: dict[Expression, None] = {}
 
-    def visit(x: Operand) -> None:
+    def visit(x: Fusible) -> None:
         if isinstance(x, View):
             reads.setdefault(x, len(reads))
-        elif x not in terms:
+        elif x not in expressions:
             for operand in x.operands:
                 visit(operand)
-            terms[x] = None
+            expressions[x] = None
 
-    values, writes, reducers = zip(*group.stores)
+    values, writes, reducers = zip(*cluster.stores)
     for value in values:
         visit(value)
 
-    registers: dict[Operand, int] = dict(reads.items())
+    registers: dict[Fusible, int] = dict(reads.items())
     body: dict[Instruction, int] = {}
-    for term in terms:
-        instruction = Instruction(term.op, term.dtype, tuple(registers[x] for x in term.operands))
-        registers[term] = body.setdefault(instruction, len(reads) + len(body))
+    for expression in expressions:
+        instruction = Instruction(
+            expression.op.name, expression.dtype, tuple(registers[x] for x in expression.operands)
+        )
+        registers[expression] = body.setdefault(instruction, len(reads) + len(body))
     results = tuple(Result(registers[value], reducer) for value, reducer in zip(values, reducers))
-    return Loop(tuple(reads), writes, group.shape, tuple(body), results)
+    return Loop(tuple(reads), writes, cluster.shape, tuple(body), results)

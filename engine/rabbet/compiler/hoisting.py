@@ -1,21 +1,28 @@
-"""Finds the steps of a loop's body that give the same result on every turn, by their dataflow."""
+"""Moves a step out of a loop if its dataflow shows that every iteration gives the same result."""
 
+import dataclasses
 from collections.abc import Collection, Sequence
 
 from rabbet_kernels.ir.memory import Buffer
-from rabbet_kernels.ir.plan import Call, Step
+from rabbet_kernels.ir.plan import Plan, Repeat, Step
 
 
-def _varying_buffers(body: Sequence[Step], moving: Collection[Buffer]) -> set[Buffer]:
-    """`moving`, which are a loop's carry and cursors, and all that has to be written in the loop.
+def changed_by_loop(step: Step) -> set[Buffer] | None:
+    """The carry and the cursors, if `step` is a loop that is sure to run its body again."""
+    if not (isinstance(step, Repeat) and isinstance(step.iterations, int) and step.iterations > 1):
+        return None
+    return {*(view.buffer for view in step.writes), *step.cursors}
+
+
+def varying_buffers(steps: Sequence[Step], changing: Collection[Buffer]) -> set[Buffer]:
+    """`changing`, and all that has to be written again when they change.
 
     Several steps may build one buffer, as in a fill and a sum. They stay or leave together.
     """
-    placed = (view.buffer for step in body for view in step.writes if view.buffer.home)
-    varying, known = {*moving, *placed}, -1
+    varying, known = set(changing), -1
     while known < len(varying):
         known = len(varying)
-        for step in body:
+        for step in steps:
             if _must_stay(step, varying):
                 varying.update(view.buffer for view in step.writes)
     return varying
@@ -25,18 +32,33 @@ def _must_stay(step: Step, varying: Collection[Buffer]) -> bool:
     return step.may_fail or any(view.buffer in varying for view in (*step.reads, *step.writes))
 
 
-def mark_invariant_reads(body: Sequence[Step], moving: Collection[Buffer]) -> None:
-    """Tell each call which operands a device may prepare at leisure, since that will be hoisted."""
-    varying = _varying_buffers(body, moving)
-    for step in body:
-        if isinstance(step, Call):
-            step.invariant = [i for i, view in enumerate(step.reads) if view.buffer not in varying]
+def split_invariant(
+    steps: Sequence[Step], changing: Collection[Buffer]
+) -> tuple[list[Step], list[Step]]:
+    """The steps that can run once, ahead of all runs of the others, and those others."""
+    varying = varying_buffers(steps, changing)
+    once, always = list[Step](), list[Step]()
+    for step in steps:
+        (always if _must_stay(step, varying) else once).append(step)
+    return once, always
 
 
-def hoist(body: Sequence[Step], moving: Collection[Buffer]) -> tuple[list[Step], list[Step]]:
-    """The steps that can run once before the loop, and those that remain in it."""
-    varying = _varying_buffers(body, moving)
-    before, inside = list[Step](), list[Step]()
-    for step in body:
-        (inside if _must_stay(step, varying) else before).append(step)
-    return before, inside
+def hoist(plan: Plan) -> Plan:
+    return dataclasses.replace(plan, steps=_hoist(plan.steps))
+
+
+def _hoist(steps: Sequence[Step]) -> list[Step]:
+    """Inner loops come first, so that a step can leave several."""
+    hoisted: list[Step] = []
+    for step in steps:
+        if step.blocks:
+            step = step.with_blocks(list(map(_hoist, step.blocks)))
+        if (changing := changed_by_loop(step)) is not None:
+            once, body = split_invariant(step.blocks[0], changing)
+            # What the loop reads stays alive until its last iteration.
+            needed = {view.buffer for inner in body for view in inner.reads}
+            prepared = (view for inner in once for view in inner.writes if view.buffer in needed)
+            step = dataclasses.replace(step.with_blocks([body]), reads=(*step.reads, *prepared))
+            hoisted += once
+        hoisted.append(step)
+    return hoisted

@@ -1,24 +1,69 @@
-"""The passes from a simplified graph to a plan, in order."""
+"""The stages from a simplified graph to a plan, in order."""
+
+import os
+from collections.abc import Callable
+from typing import TypeVar
 
 from rabbet.compiler.arena import lay_out
-from rabbet.compiler.lowering import lower
+from rabbet.compiler.hoisting import hoist
 from rabbet.compiler.passes.carries import split_carries
+from rabbet.compiler.passes.decomposition import decompose_for_device
 from rabbet.compiler.passes.pool_first import pool_first
 from rabbet.compiler.passes.sparse_rows import update_used_rows
-from rabbet.compiler.placement import without_idle_copies
+from rabbet.compiler.placement import drop_idle_copies, place
+from rabbet.compiler.scheduling import schedule
+from rabbet.compiler.selection import select_kernels
+from rabbet.compiler.verifier.dataflow import verify_dataflow
+from rabbet.compiler.verifier.errors import VerificationError
+from rabbet.compiler.verifier.graphs import verify_graph
+from rabbet.compiler.verifier.structure import verify_structure
 from rabbet.core.graph import Graph
 from rabbet_kernels.common.device import Device
-from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Plan
 
+T = TypeVar("T", Graph, Plan)
+# Gets each stage's name and result. It must look at once: placing changes a plan's buffers.
+Observer = Callable[[str, Graph | Plan], None]
 
-def compile_graph(graph: Graph, variables: int, updates: int, device: Device) -> Plan:
+
+def compile_graph(
+    graph: Graph, variables: int, updates: int, device: Device, observe: Observer | None = None
+) -> Plan:
     """The graph's first inputs are `variables`, and its first `updates` outputs overwrite those."""
-    graph = update_used_rows(pool_first(split_carries(graph)), updates)
-    given = [View.fresh(value.shape, value.dtype) for value in graph.inputs]
-    results = [View.fresh(value.shape, value.dtype) for value in graph.outputs[updates:]]
-    for view in given[:updates]:
-        view.buffer.is_state = True
-    steps = lower(graph, given, [*given[:updates], *results], device)
-    arena = lay_out(steps, {view.buffer for view in (*given, *results)})
-    return Plan(without_idle_copies(steps), given[:variables], given[variables:], results, arena)
+    is_verifying = os.environ.get("RABBET_VERIFY") == "1"
+
+    def done(stage: str, result: T, *verifiers: Callable[[T], None]) -> T:
+        if observe:
+            observe(stage, result)
+        try:
+            for verify in verifiers if is_verifying else ():
+                verify(result)
+        except VerificationError as error:
+            error.add_note(f"That is in the result of the stage '{stage}'.")
+            raise
+        return result
+
+    of_steps = verify_structure, verify_dataflow
+    graph = done("trace", graph, verify_graph)
+    graph = done("rewrite", rewrite_graph(graph, updates, device), verify_graph)
+    plan = done("schedule", schedule(graph, variables, updates, device), *of_steps)
+    plan = done("select kernels", select_kernels(plan, device), *of_steps)
+    plan = done("hoist", hoist(plan), *of_steps)
+    plan = done("place", place(plan, device), *of_steps)
+    plan = done("lay out", lay_out(plan), *of_steps)
+    # The copies that go here are what shows the dataflow from one buffer to another in its place.
+    return done("drop idle copies", drop_idle_copies(plan), verify_structure)
+
+
+def rewrite_graph(graph: Graph, updates: int, device: Device) -> Graph:
+    graph = split_carries(graph)
+    graph = pool_first(graph)
+    graph = update_used_rows(graph, updates)
+    return decompose_for_device(graph, device)
+
+
+def explain(graph: Graph, variables: int, updates: int, device: Device) -> dict[str, str]:
+    """The result of each stage of `compile_graph`, as text."""
+    texts: dict[str, str] = {}
+    compile_graph(graph, variables, updates, device, lambda stage, x: texts.update({stage: str(x)}))
+    return texts

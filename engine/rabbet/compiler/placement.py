@@ -1,11 +1,13 @@
 """Getting results to their targets, in place where that is safe, and only once nothing can fail."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Collection, Sequence
 
+from rabbet.compiler.work import work_of_loop
 from rabbet_kernels.common.device import Device
 from rabbet_kernels.ir.dtypes import ITEMSIZE
 from rabbet_kernels.ir.memory import Buffer, View
-from rabbet_kernels.ir.plan import KernelStep, Loop, Step, describe
+from rabbet_kernels.ir.plan import KernelStep, Loop, Plan, Step, Yield
 
 
 def can_overwrite(step: Step, old: Buffer, new: Buffer) -> bool:
@@ -21,8 +23,26 @@ def can_overwrite(step: Step, old: Buffer, new: Buffer) -> bool:
     return all(layout(view) == layout(writes[0]) for view in step.reads if view.buffer is old)
 
 
-def deliver(steps: list[Step], moves: Sequence[tuple[View, View]], device: Device) -> list[Step]:
-    """Make each source land in its target, by giving it that home or else by a closing copy.
+def place(plan: Plan, device: Device) -> Plan:
+    """Give buffers their targets as bases. The `Yield`s that remain have nothing left to move."""
+    state = {view.buffer for view in plan.state}
+    return dataclasses.replace(plan, steps=_place_block(plan.steps, state, device))
+
+
+def _place_block(steps: Sequence[Step], state: Collection[Buffer], device: Device) -> list[Step]:
+    steps = [
+        step.with_blocks([_place_block(block, state, device) for block in step.blocks])
+        for step in steps
+    ]
+    if not steps or not isinstance(steps[-1], Yield):
+        return steps
+    return _deliver(steps[:-1], steps[-1], state, device)
+
+
+def _deliver(
+    steps: list[Step], closing: Yield, state: Collection[Buffer], device: Device
+) -> list[Step]:
+    """Make each source land in its target, by placing it there or else by a closing copy.
 
     A target that is state keeps its old value until the last step that can fail has passed, which
     is what makes a compiled call a transaction.
@@ -40,31 +60,44 @@ def deliver(steps: list[Step], moves: Sequence[tuple[View, View]], device: Devic
         if step.may_fail:
             barrier = time
 
+    def fits_in(source: Buffer, target: Buffer) -> bool:
+        if source not in first_write:  # It was hoisted, and has to last.
+            return False
+        written, read = first_write[source], last_read.get(target, -1)
+        is_free = read < written or (read == written and can_overwrite(steps[read], target, source))
+        is_safe = written > barrier and source not in unguarded
+        return is_free and (is_safe or target not in state)
+
     copies: list[Step] = []
-    for source, target in moves:
-        written, read = first_write[source.buffer], last_read.get(target.buffer, -1)
-        is_free = read < written or (
-            read == written and can_overwrite(steps[read], target.buffer, source.buffer)
-        )
-        is_safe = written > barrier and source.buffer not in unguarded
-        if is_free and (is_safe or not target.buffer.is_state):
-            source.buffer.home = target.buffer, target.offset * ITEMSIZE[target.dtype]
+    placed = []
+    for source, target in zip(closing.reads, closing.writes):
+        if fits_in(source.buffer, target.buffer):
+            source.buffer.base = target.buffer, target.offset * ITEMSIZE[target.dtype]
+            placed.append((source, target))
         else:
             copy = Loop.copy(source, target)
-            copy.work = describe(copy, layer="")
+            copy.work = work_of_loop(copy, layer="")
             copies += device.specialize(copy)
-    return steps + copies
+    return [*steps, *copies, *Yield.of(placed)]
 
 
-def without_idle_copies(steps: list[Step]) -> list[Step]:
-    """Drop each copy whose target has been placed on its source, as that of a scatter often is."""
+def drop_idle_copies(plan: Plan) -> Plan:
+    """Drop each copy whose target lies on its source, as that of a scatter often does."""
+    return dataclasses.replace(plan, steps=_without_idle_copies(plan.steps))
 
-    def is_idle(step: Step) -> bool:
-        if not isinstance(step, KernelStep) or not step.is_copy:
-            return False
-        (source,), (target,) = step.reads, step.writes
-        return source.locate() == target.locate() and source.strides == target.strides
 
-    for block in (block for step in steps for block in step.blocks):
-        block[:] = without_idle_copies(block)
-    return [step for step in steps if not is_idle(step)]
+def _is_idle(step: Step) -> bool:
+    if isinstance(step, Yield):
+        return all(a.locate() == b.locate() for a, b in zip(step.reads, step.writes))
+    if not isinstance(step, KernelStep) or not step.is_copy:
+        return False
+    (source,), (target,) = step.reads, step.writes
+    return source.locate() == target.locate() and source.strides == target.strides
+
+
+def _without_idle_copies(steps: Sequence[Step]) -> list[Step]:
+    return [
+        step.with_blocks(list(map(_without_idle_copies, step.blocks)))
+        for step in steps
+        if not _is_idle(step)
+    ]

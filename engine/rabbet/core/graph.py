@@ -54,6 +54,12 @@ class Graph:
         return any(node.has_effect for node in self.nodes)
 
     @functools.cached_property
+    def primitives(self) -> frozenset[Primitive]:
+        """Those that the graph applies, in its sub-graphs too."""
+        nested = (graph.primitives for node in self.nodes for graph in node.subgraphs)
+        return frozenset([node.primitive for node in self.nodes]).union(*nested)
+
+    @functools.cached_property
     def _last_reader(self) -> dict[Value, Node | None]:
         readers: dict[Value, Node | None] = {x: node for node in self.nodes for x in node.inputs}
         return readers | dict.fromkeys(self.outputs)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import rabbet
 from rabbet.core.context import context
+from rabbet.core.dtypes import INEXACT
 from rabbet.core.tensors import TINY, Spec, Tensor
 from rabbet.runtime import devices
 from rabbet_kernels import reference
@@ -22,14 +23,35 @@ GradientRule = Callable[..., Tensor]
 PRIMITIVES: dict[str, Primitive] = {}
 
 
+class Batch(NamedTuple):
+    """A primitive under `vectorized_map`. Its `mapped` inputs have a new first axis of `size`."""
+
+    primitive: Primitive
+    inputs: Sequence[Tensor]
+    params: Params
+    mapped: Sequence[bool]
+    size: int
+
+    def bind(self, inputs: Sequence[Tensor], **changed: Any) -> Sequence[Tensor]:
+        return self.primitive.bind(inputs, {**self.params, **changed})
+
+
 @dataclass(eq=False, repr=False)
 class Primitive:
     """An op with a kernel of the same name. `shape(*inputs, **params)` gives its outputs' specs.
 
     `gradients` has a rule for each leading input, or None where the op is flat in that input.
     An op whose gradients are best found together has `pullback` instead, called as
-    `pullback(wanted, output_gradients, outputs, inputs, **params)`. An op `is_stacked` if one more
-    leading axis on every input gives one more on every output, with the same params.
+    `pullback(wanted, output_gradients, outputs, inputs, **params)`.
+
+    `batching` gives the outputs of a `Batch`, all mapped, or None if it cannot. An op needs none if
+    it `is_stacked`: one more leading axis on every input gives one more on every output.
+
+    `decompose(*inputs, **params)` defines a fused op in other ops. It stands in for whatever the
+    op lacks: a kernel on some device, a NumPy kernel, a gradient, `batching` or an ONNX rule.
+
+    For profiles, `flops(output, *inputs)` counts the arithmetic, and `moved(output, *inputs)` picks
+    the operand that is all the op moves, if it leaves most of another untouched. Both take views.
     """
 
     name: str
@@ -38,6 +60,10 @@ class Primitive:
     pullback: Callable[..., Gradients] | None = None
     can_raise: bool = False
     is_stacked: bool = False
+    batching: Callable[[Batch], Sequence[Tensor] | None] | None = None
+    decompose: Callable[..., Tensor | Sequence[Tensor]] | None = None
+    flops: Callable[..., int] | None = None
+    moved: Callable[..., View] | None = None
 
     def __post_init__(self) -> None:
         PRIMITIVES[self.name] = self
@@ -51,6 +77,8 @@ class Primitive:
     def bind(self, inputs: Sequence[Tensor], params: Params) -> Sequence[Tensor]:
         declared = self.shape(*inputs, **params)
         specs = declared if isinstance(declared, list) else [declared]
+        if self.decompose and self._lacks_gradient(inputs, specs):
+            return self.decomposed(inputs, params)
         trace = context.trace
         if trace is None:
             outputs = self.evaluate(inputs, params, specs)
@@ -59,6 +87,18 @@ class Primitive:
         for tape in context.tapes:
             tape.record(self, inputs, params, outputs)
         return outputs
+
+    def decomposed(self, inputs: Sequence[Tensor], params: Params) -> list[Tensor]:
+        """The outputs, by way of `decompose`."""
+        assert self.decompose is not None
+        outputs = self.decompose(*inputs, **params)
+        return [outputs] if isinstance(outputs, Tensor) else list(outputs)
+
+    def _lacks_gradient(self, inputs: Sequence[Tensor], specs: list[Spec]) -> bool:
+        """Whether a tape would need a gradient rule that the op does not have."""
+        if self.is_differentiable or not any(spec.dtype in INEXACT for spec in specs):
+            return False
+        return any(tape.follows(x) for tape in context.tapes for x in inputs)
 
     def evaluate(self, inputs: Sequence[Tensor], params: Params, specs: list[Spec]) -> list[Tensor]:
         gpu = devices.choose().gpu
@@ -69,6 +109,9 @@ class Primitive:
     def _run_on_numpy(
         self, inputs: Sequence[Tensor], params: Params, specs: list[Spec]
     ) -> list[Tensor]:
+        if self.decompose and self.name not in reference.KERNELS:
+            with context.outside_traces(), context.using(place="cpu"):
+                return [Tensor.holding(y.array) for y in self.decomposed(inputs, params)]
         dtypes = [spec.dtype for spec in specs]
         arrays = reference.run(self.name, [x.array for x in inputs], params, dtypes)
         for array, spec in zip(arrays, specs):
@@ -119,8 +162,13 @@ def _sum_to(grad: Tensor, x: Tensor) -> Tensor:
     return grad.sum(axes, keepdims=True).reshape(x.shape)
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class Elementwise(Primitive):
     """Broadcasts its inputs, and fuses into loops."""
+
+    is_cheap: bool = False  # Computing it again in a second loop costs less than storing it.
+    is_monotonic: bool = False  # A larger first input never gives a smaller output.
+    keeps_zero: bool = False  # A first input of 0 gives 0, if the others are finite and not 0.
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -186,6 +234,8 @@ class Control(Primitive):
     """
 
     run: Callable[..., list[Tensor]]
+    selectors: int = 0  # Its leading inputs that only choose a sub-graph, which does not get them.
+    own_carries: int = 0  # Its leading carries that run the loop, and so stay even if unread.
 
     def evaluate(self, inputs: Sequence[Tensor], params: Params, specs: list[Spec]) -> list[Tensor]:
         return self.run(*inputs, **params)

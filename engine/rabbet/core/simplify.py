@@ -47,7 +47,8 @@ def remove_dead_nodes(graph: Graph) -> Graph:
     kept = []
     for node in reversed(graph.nodes):
         if not needed.isdisjoint(node.outputs) or node.has_effect:
-            kept.append(_trim(node, needed) if isinstance(node.primitive, Control) else node)
+            primitive = node.primitive
+            kept.append(_trim(node, primitive, needed) if isinstance(primitive, Control) else node)
             needed.update(kept[-1].inputs)
     return dataclasses.replace(graph, nodes=tuple(reversed(kept)))
 
@@ -61,15 +62,14 @@ def _places_read(graph: Graph) -> set[int]:
     return {i for i, value in enumerate(graph.inputs) if value in read}
 
 
-def _trim(node: Node, needed: set[Value]) -> Node:
+def _trim(node: Node, control: Control, needed: set[Value]) -> Node:
     """Drop the unread outputs of a branch or loop, and the work and inputs that only they needed.
 
-    A carry also stays if a turn reads it for anything else that stays.
+    A carry also stays if the body reads it for anything else that stays.
     """
     carried = set(range(node.params.get("carried", 0)))
     keep = {i for i, value in enumerate(node.outputs) if value in needed}
-    if node.primitive.name == "while_loop":
-        keep |= {0, 1}  # Its flag, and the count of turns that its gradient needs.
+    keep.update(range(control.own_carries))
     while True:
         graphs = [
             remove_dead_nodes(Graph(g.inputs, g.nodes, _pick(g.outputs, keep)))
@@ -86,6 +86,6 @@ def _trim(node: Node, needed: set[Value]) -> Node:
         params["carried"] = len(keep & carried)
     if "scanned" in params:
         params["scanned"] = sum(0 <= i - len(carried) < params["scanned"] for i in read)
-    own = len(node.inputs) - len(graphs[0].inputs)  # The index of a switch.
+    own = control.selectors
     inputs = (*node.inputs[:own], *_pick(node.inputs[own:], read))
     return node._replace(inputs=inputs, params=params, outputs=_pick(node.outputs, keep))

@@ -42,8 +42,6 @@ class Tensor(Operators):
     uncast: Tensor | None = None
     # Whether it stands for a Python number in a branch or loop, which may give it another dtype.
     is_number = False
-    # Of a gradient that is 0 but for some rows: the pairs of positions and rows that add up to it.
-    rows: tuple[tuple[Tensor, Tensor], ...] | None = None
 
     @staticmethod
     def holding(array: Storage) -> Tensor:

@@ -35,6 +35,8 @@ class Trace(Frame):
         self._tapes: tuple[Tape, ...] = (*context.tapes, *(self.outer._tapes if self.outer else ()))
         self.is_open = True
         self.nodes: list[Node] = []
+        self._producers: dict[Value, Node] = {}  # Of the first `_indexed` nodes.
+        self._indexed = 0
         self.captured: dict[Tensor, Value] = {}
         self.initial: dict[Cell, Tensor] = {}
 
@@ -65,6 +67,18 @@ class Trace(Frame):
                 raise tensor.misuse()
             self.captured[tensor] = Value(tensor.shape, tensor.dtype)
         return self.captured[tensor]
+
+    def tensor_for(self, value: Value) -> Tensor:
+        """A new tensor, so no tape follows it."""
+        if value.constant is not None:
+            return Tensor.holding(value.constant)
+        return Tensor.standing_for(value, self)
+
+    def producer(self, value: Value) -> Node | None:
+        """The node that computes `value`. An input or a constant has none."""
+        self._producers.update((y, n) for n in self.nodes[self._indexed :] for y in n.outputs)
+        self._indexed = len(self.nodes)
+        return self._producers.get(value)
 
     def _is_inside(self, trace: Trace) -> bool:
         return self.outer is not None and (self.outer is trace or self.outer._is_inside(trace))

@@ -1,13 +1,15 @@
 """Convolution. It and its two gradients are each other's gradients, so it has them to any order."""
 
+import math
 from typing import Any
 
 from rabbet.core.errors import shape_error
-from rabbet.core.primitive import Primitive
+from rabbet.core.primitive import Batch, Primitive
 from rabbet.core.tensors import Spec, Tensor
 from rabbet.nn.windows import (
     Padding,
     PerAxis,
+    batch_as_images,
     explicit_pads,
     from_channels_last,
     input_shape,
@@ -18,6 +20,7 @@ from rabbet.nn.windows import (
 )
 from rabbet.ops.creation import promote
 from rabbet.ops.shapes import repeat, reshape
+from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.window import Window
 
 
@@ -45,29 +48,42 @@ def _kernel_grad_shape(x: Tensor, grad: Tensor, *, window: Window, groups: int) 
     return Spec((*(span.size for span in window), x.shape[-1] // groups, grad.shape[-1]), x.dtype)
 
 
-_conv: Primitive = Primitive(
+def _batch_with_one_kernel(batch: Batch) -> list[Tensor] | None:
+    return None if batch.mapped[1] else batch_as_images(batch, shared=batch.inputs[1:])
+
+
+def _flops(y: View, kernel: View) -> int:
+    return 2 * y.size * math.prod(kernel.shape[:-1])
+
+
+conv_primitive: Primitive = Primitive(
     "conv",
     _conv_shape,
     [
         lambda g, y, x, kernel, **params: _input_grad(g, kernel, **params),
         lambda g, y, x, kernel, **params: _kernel_grad(x, g, **params),
     ],
+    batching=_batch_with_one_kernel,
+    flops=lambda y, x, kernel: _flops(y, kernel),
 )
 _input_grad: Primitive = Primitive(
     "conv_input_grad",
     _input_grad_shape,
     [
-        lambda g, dx, dy, kernel, **params: _conv(g, kernel, **params),
+        lambda g, dx, dy, kernel, **params: conv_primitive(g, kernel, **params),
         lambda g, dx, dy, kernel, **params: _kernel_grad(g, dy, **params),
     ],
+    batching=_batch_with_one_kernel,
+    flops=lambda dx, dy, kernel: _flops(dy, kernel),
 )
 _kernel_grad: Primitive = Primitive(
     "conv_kernel_grad",
     _kernel_grad_shape,
     [
         lambda g, dk, x, dy, **params: _input_grad(dy, g, **params),
-        lambda g, dk, x, dy, **params: _conv(x, g, **params),
+        lambda g, dk, x, dy, **params: conv_primitive(x, g, **params),
     ],
+    flops=lambda dk, x, dy: _flops(dy, dk),
 )
 
 
@@ -101,7 +117,7 @@ def conv(
     if per_group == 1 and 1 < groups < filters and filters % groups == 0:
         # One filter a channel is the case that has fast kernels.
         x, groups = repeat(x, filters // groups, axis=-1), filters
-    return from_channels_last(_conv(x, kernel, window=window, groups=groups), data_format)
+    return from_channels_last(conv_primitive(x, kernel, window=window, groups=groups), data_format)
 
 
 def depthwise_conv(

@@ -1,6 +1,7 @@
 """Max and average pooling. Padding never counts: not as a candidate, and not in a divisor."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,13 +11,16 @@ from rabbet.core.tensors import Spec, Tensor
 from rabbet.nn.windows import (
     Padding,
     PerAxis,
+    batch_as_images,
     from_channels_last,
     input_shape,
     output_shape,
     resolve_window,
     to_channels_last,
 )
-from rabbet.ops.creation import promote, tensor
+from rabbet.ops.creation import full, promote, tensor, zeros_like
+from rabbet.ops.elementwise import isnan, where
+from rabbet.ops.shapes import pad, slice_ranges
 from rabbet_kernels.ir.window import Window
 
 
@@ -31,8 +35,29 @@ def _unpooled_shape(op: str, grad: Tensor, *_: Tensor, window: Window) -> Spec:
     return Spec(input_shape(op, grad, window, grad.shape[-1]), grad.dtype)
 
 
-def _primitive(name: str, shape: Callable[..., Spec], gradient: Callable[..., Tensor]) -> Primitive:
-    return Primitive(name, functools.partial(shape, name), [gradient])
+def _pick_tap_by_tap(values: Tensor, x: Tensor, y: Tensor, *, window: Window) -> Tensor:
+    widths = [(0, 0), *((span.low, span.high) for span in window), (0, 0)]
+    is_inside = pad(full((1, *x.shape[1:-1], 1), True), widths)
+    values, x = pad(values, widths), pad(x, widths)
+
+    def under(taps: tuple[int, ...], z: Tensor) -> Tensor:
+        cells = (range(k, k + s.output * s.stride, s.stride) for k, s in zip(taps, window))
+        return slice_ranges(z, [range(z.shape[0]), *cells, range(z.shape[-1])])
+
+    picked = zeros_like(y)
+    # Backwards, so that the first maximum has the last word.
+    for taps in itertools.product(*(reversed(range(span.size)) for span in window)):
+        cell = under(taps, x)
+        is_maximum = under(taps, is_inside) & ((cell == y) | isnan(cell))
+        picked = where(is_maximum, under(taps, values), picked)
+    return picked
+
+
+def _primitive(
+    name: str, shape: Callable[..., Spec], gradient: Callable[..., Tensor], **rules: Any
+) -> Primitive:
+    named_shape = functools.partial(shape, name)
+    return Primitive(name, named_shape, [gradient], batching=batch_as_images, **rules)
 
 
 _average: Primitive = _primitive(
@@ -41,7 +66,7 @@ _average: Primitive = _primitive(
 _average_grad: Primitive = _primitive(
     "average_pool_grad", _unpooled_shape, lambda g, dx, dy, window: _average(g, window=window)
 )
-_max: Primitive = _primitive(
+max_pool_primitive: Primitive = _primitive(
     "max_pool", _pooled_shape, lambda g, y, x, window: _max_grad(g, x, y, window=window)
 )
 # Sends each window's gradient to its first maximum.
@@ -53,6 +78,7 @@ _pick: Primitive = _primitive(
     "max_pool_pick",
     _pooled_shape,
     lambda g, out, _, x, y, window: _max_grad(g, x, y, window=window),
+    decompose=_pick_tap_by_tap,
 )
 
 
@@ -81,7 +107,7 @@ def max_pool(
     data_format: str = "channels_last",
 ) -> Tensor:
     """The maximum of each window. `strides` defaults to `size`."""
-    return _pool(_max, tensor(x), size, strides, padding, ceil_mode, data_format)
+    return _pool(max_pool_primitive, tensor(x), size, strides, padding, ceil_mode, data_format)
 
 
 def average_pool(

@@ -14,7 +14,7 @@ from rabbet.ops.shapes import split, swapaxes, unstack
 from rabbet.transforms.control.scan import scan
 
 Activation = Callable[[Tensor], Tensor]
-Cell = Callable[[Sequence[Tensor], Tensor], Sequence[Tensor]]
+Recurrence = Callable[[Sequence[Tensor], Tensor], Sequence[Tensor]]
 
 
 def _operands(op: str, gates: int, x: Any, kernel: Any, recurrent_kernel: Any) -> list[Tensor]:
@@ -44,7 +44,13 @@ def _sums(a: Any, b: Tensor, gates: int) -> list[Tensor]:
 
 
 def _recur(
-    op: str, cell: Cell, projected: Tensor, states: Sequence[Any], units: int, mask: Any, back: bool
+    op: str,
+    cell: Recurrence,
+    projected: Tensor,
+    states: Sequence[Any],
+    units: int,
+    mask: Any,
+    back: bool,
 ) -> tuple[Tensor, Sequence[Tensor]]:
     """Run `cell` along the first axis of `projected`. Its first state is its output."""
     steps, batch, _ = projected.shape

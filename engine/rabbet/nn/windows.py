@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from rabbet.core.errors import shape_error
+from rabbet.core.primitive import Batch
 from rabbet.core.tensors import Tensor
 from rabbet.ops.arguments import as_ints
-from rabbet.ops.shapes import moveaxis
+from rabbet.ops.shapes import all_mapped, moveaxis, reshape
 from rabbet_kernels.ir.dtypes import Shape
 from rabbet_kernels.ir.window import Span, Window
 
@@ -101,3 +102,13 @@ def output_shape(op: str, x: Tensor, window: Window, channels: int) -> Shape:
 def _check_fit(op: str, x: Tensor, sizes: Shape) -> None:
     if x.shape[1:-1] != sizes:
         raise shape_error(op, f"shape {x.shape} does not fit a window resolved for sizes {sizes}.")
+
+
+def batch_as_images(batch: Batch, shared: Sequence[Tensor] = ()) -> list[Tensor]:
+    """A batching rule that merges the mapped axis into that of the images. The last inputs may be
+    `shared` by all images instead."""
+    stacks = all_mapped(batch)[: len(batch.inputs) - len(shared)]
+    count = stacks[0].shape[1]
+    images = [reshape(x, (batch.size * count, *x.shape[2:])) for x in stacks]
+    (y,) = batch.bind([*images, *shared])
+    return [reshape(y, (batch.size, count, *y.shape[1:]))]

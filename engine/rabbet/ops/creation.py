@@ -25,7 +25,7 @@ def _cast_gradient(grad: Tensor, out: Tensor, x: Tensor, *, dtype: str) -> Tenso
     return cast(grad, x.dtype)
 
 
-_cast = Elementwise("cast", _cast_shape, [_cast_gradient])
+_cast = Elementwise("cast", _cast_shape, [_cast_gradient], is_cheap=True, keeps_zero=True)
 
 
 def cast(x: Any, dtype: Any) -> Tensor:

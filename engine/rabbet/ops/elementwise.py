@@ -29,9 +29,13 @@ def _shape(op: str, accepts: Collection[str], result: str | None, *inputs: Tenso
 
 
 def _primitive(
-    name: str, accepts: Collection[str], *gradients: GradientRule | None, result: str | None = None
+    name: str,
+    accepts: Collection[str],
+    *gradients: GradientRule | None,
+    result: str | None = None,
+    **traits: Any,
 ) -> Elementwise:
-    return Elementwise(name, functools.partial(_shape, name, accepts, result), gradients)
+    return Elementwise(name, functools.partial(_shape, name, accepts, result), gradients, **traits)
 
 
 def _op(
@@ -40,9 +44,10 @@ def _op(
     *gradients: GradientRule,
     result: str | None = None,
     on_bools: Function | None = None,
+    **traits: Any,
 ) -> Function:
     """Declare a primitive, and return the function that promotes its operands and applies it."""
-    primitive = _primitive(name, accepts, *gradients, result=result)
+    primitive = _primitive(name, accepts, *gradients, result=result, **traits)
     inexact = "int32" not in accepts
 
     def function(*operands: Any) -> Tensor:
@@ -83,36 +88,46 @@ def _power_exponent_gradient(g: Tensor, y: Tensor, base: Tensor, exponent: Tenso
     return g * y * log(where(base == 0, 1, base))
 
 
-bitwise_and = _op("bitwise_and", _BITS)
-bitwise_or = _op("bitwise_or", _BITS)
+bitwise_and = _op("bitwise_and", _BITS, is_cheap=True)
+bitwise_or = _op("bitwise_or", _BITS, is_cheap=True)
 bitwise_xor = _op("bitwise_xor", _BITS)
 left_shift = _op("left_shift", INTEGERS)
 right_shift = _op("right_shift", INTEGERS)
 
-equal = _op("equal", _ANY, result="bool")
-not_equal = _op("not_equal", _ANY, result="bool")
-less = _op("less", _REAL, result="bool")
-less_equal = _op("less_equal", _REAL, result="bool")
+equal = _op("equal", _ANY, result="bool", is_cheap=True)
+not_equal = _op("not_equal", _ANY, result="bool", is_cheap=True)
+less = _op("less", _REAL, result="bool", is_cheap=True)
+less_equal = _op("less_equal", _REAL, result="bool", is_cheap=True)
 
-add = _op("add", _NUMBERS, _through, _through, on_bools=bitwise_or)
-subtract = _op("subtract", _NUMBERS, _through, _negated)
-negative = _op("negative", _NUMBERS, _negated)
-multiply = _op(
-    "multiply", _NUMBERS, lambda g, y, a, b: g * b, lambda g, y, a, b: g * a, on_bools=bitwise_and
+add = _op(
+    "add", _NUMBERS, _through, _through, on_bools=bitwise_or, is_cheap=True, is_monotonic=True
 )
-maximum = _op("maximum", _REAL | {"bool"}, _if_chosen, _if_second_chosen)
-minimum = _op("minimum", _REAL | {"bool"}, _if_chosen, _if_second_chosen)
+subtract = _op("subtract", _NUMBERS, _through, _negated, is_cheap=True, is_monotonic=True)
+negative = _op("negative", _NUMBERS, _negated, is_cheap=True, keeps_zero=True)
+multiply = _op(
+    "multiply",
+    _NUMBERS,
+    lambda g, y, a, b: g * b,
+    lambda g, y, a, b: g * a,
+    on_bools=bitwise_and,
+    is_cheap=True,
+    keeps_zero=True,
+)
+maximum = _op("maximum", _REAL | {"bool"}, _if_chosen, _if_second_chosen, is_monotonic=True)
+minimum = _op("minimum", _REAL | {"bool"}, _if_chosen, _if_second_chosen, is_monotonic=True)
 fmod = _op("fmod", _REAL, _through, lambda g, y, a, b: -g * round((a - y) / b))
 # Integers divide toward zero here; `divide` and `floor_divide` give the two usual meanings.
-_quotient = _op("divide", _NUMBERS, lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b)
+_quotient = _op(
+    "divide", _NUMBERS, lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b, keeps_zero=True
+)
 _power = _op("power", _NUMBERS, _power_base_gradient, _power_exponent_gradient)
-_abs = _op("abs", _REAL, lambda g, y, x: g * sign(x), on_bools=tensor)
+_abs = _op("abs", _REAL, lambda g, y, x: g * sign(x), on_bools=tensor, keeps_zero=True)
 
 exp = _op("exp", INEXACT, lambda g, y, x: g * y)
 expm1 = _op("expm1", INEXACT, lambda g, y, x: g * (y + 1))
 log = _op("log", INEXACT, lambda g, y, x: g / x)
 log1p = _op("log1p", INEXACT, lambda g, y, x: g / (x + 1))
-sqrt = _op("sqrt", INEXACT, lambda g, y, x: g * (0.5 / y))
+sqrt = _op("sqrt", INEXACT, lambda g, y, x: g * (0.5 / y), keeps_zero=True)
 sin = _op("sin", INEXACT, lambda g, y, x: g * cos(x))
 cos: Function = _op("cos", INEXACT, lambda g, y, x: -g * sin(x))
 tan = _op("tan", INEXACT, lambda g, y, x: g * (1 + y * y))
@@ -131,7 +146,13 @@ arctan2 = _op(
 erf = _op("erf", FLOATS, lambda g, y, x: g * (2 / math.sqrt(math.pi)) * exp(-(x * x)))
 sigmoid = _op("sigmoid", FLOATS, lambda g, y, x: g * (y * (1 - y)))
 # x between 0 and a ceiling. The gradient reads only the output, so the input need not be kept.
-rectify = _op("rectify", FLOATS, lambda g, y, x, top: where((y > 0) & (y < top), g, 0))
+rectify = _op(
+    "rectify",
+    FLOATS,
+    lambda g, y, x, top: where((y > 0) & (y < top), g, 0),
+    is_cheap=True,
+    is_monotonic=True,
+)
 # As in JAX, the gradient of a complex number is (slope in its real part) - 1j * (in the other).
 _conjugate = _primitive("conjugate", COMPLEX, lambda g, y, x: conjugate(g))
 _imag = _primitive("imag", COMPLEX, lambda g, y, x: cast(real(g), x.dtype) * -1j)
@@ -141,6 +162,7 @@ _where = _primitive(
     None,
     lambda g, y, condition, a, b: where(condition, g, 0),
     lambda g, y, condition, a, b: where(condition, 0, g),
+    is_cheap=True,
 )
 
 

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from rabbet.core.errors import BoundsError, locate, shape_error
-from rabbet.core.primitive import Gradients, Primitive
+from rabbet.core.primitive import Batch, Gradients, Primitive
 from rabbet.core.tensors import Spec, Tensor
 from rabbet.ops.arguments import broadcast_shapes, check_axis, replace_axis
 from rabbet.ops.creation import arange, cast, full, tensor, zeros_like
 from rabbet.ops.elementwise import where
 from rabbet.ops.reductions import positions_along
-from rabbet.ops.shapes import broadcast_to, moveaxis, reshape
+from rabbet.ops.shapes import all_mapped, broadcast_to, moveaxis, reshape
 from rabbet_kernels.ir.dtypes import COMPLEX
 
 
@@ -61,9 +61,7 @@ def _gather_shape(table: Tensor, positions: Tensor, *, axis: int) -> Spec:
 def _gather_gradient(
     grad: Tensor, out: Tensor, table: Tensor, positions: Tensor, *, axis: int
 ) -> Tensor:
-    dense = scatter(zeros_like(table), positions, grad, axis=axis, add=True)
-    dense.rows = ((positions, grad),) if axis == 0 else None
-    return dense
+    return scatter(zeros_like(table), positions, grad, axis=axis, add=True)
 
 
 def _scatter_shape(
@@ -103,8 +101,42 @@ def _scatter_pullback(
     return [grad if wanted[0] else None, None, picked]
 
 
-gather = Primitive("gather", _gather_shape, [_gather_gradient])
-scatter = Primitive("scatter", _scatter_shape, pullback=_scatter_pullback)
+def _end_to_end(tables: Tensor, positions: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """Mapped tables as one, joined along the indexed axis, and each one's positions in that."""
+    count, length = tables.shape[0], tables.shape[axis + 1]
+    shape = replace_axis(tables.shape[1:], axis, count * length)
+    joined = reshape(moveaxis(tables, 0, axis), shape)
+    return joined, cast(positions_along(positions.shape, 0), "int64") * length + positions
+
+
+def _batch_gather(batch: Batch) -> list[Tensor]:
+    (table, positions), axis = batch.inputs, batch.params["axis"]
+    if batch.mapped[0]:
+        table, positions = _end_to_end(table, all_mapped(batch)[1], axis)
+    return [moveaxis(gather(table, positions, axis=axis), axis, 0)]
+
+
+def _batch_scatter(batch: Batch) -> list[Tensor]:
+    (tables, positions, updates), axis = all_mapped(batch), batch.params["axis"]
+    (joined,) = batch.bind([*_end_to_end(tables, positions, axis), moveaxis(updates, 0, axis)])
+    apart = replace_axis(joined.shape, axis, batch.size, tables.shape[axis + 1])
+    return [moveaxis(reshape(joined, apart), axis, 0)]
+
+
+gather: Primitive = Primitive(
+    "gather",
+    _gather_shape,
+    [_gather_gradient],
+    batching=_batch_gather,
+    moved=lambda out, table, positions: out,
+)
+scatter: Primitive = Primitive(
+    "scatter",
+    _scatter_shape,
+    pullback=_scatter_pullback,
+    batching=_batch_scatter,
+    moved=lambda out, table, positions, updates: updates,
+)
 
 
 def merge_indexed_axes(x: Tensor, positions: Sequence[Tensor], first: int) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from rabbet.core.context import context
 from rabbet.core.errors import shape_error
-from rabbet.core.primitive import Primitive
+from rabbet.core.primitive import Batch, Primitive
 from rabbet.core.tensors import Spec, Tensor
 from rabbet.ops.arguments import broadcast_shapes
 from rabbet.ops.creation import arange, cast, promote
@@ -41,8 +41,16 @@ def _matmul_right_gradient(grad: Tensor, out: Tensor, a: Tensor, b: Tensor) -> T
     return matmul_primitive(swapaxes(a, -1, -2), grad)
 
 
+def _batch_matmul(batch: Batch) -> list[Tensor]:
+    return [matmul_primitive(*batch.inputs) if all(batch.mapped) else matmul(*batch.inputs)]
+
+
 matmul_primitive = Primitive(
-    "matmul", _matmul_shape, [_matmul_left_gradient, _matmul_right_gradient], is_stacked=True
+    "matmul",
+    _matmul_shape,
+    [_matmul_left_gradient, _matmul_right_gradient],
+    batching=_batch_matmul,
+    flops=lambda out, a, b: 2 * out.size * a.shape[-1],
 )
 
 

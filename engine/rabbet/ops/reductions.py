@@ -12,7 +12,7 @@ from rabbet.core.tensors import Spec, Tensor
 from rabbet.ops.arguments import Axes, check_axes, check_axis
 from rabbet.ops.creation import arange, cast, promote, tensor
 from rabbet.ops.elementwise import isnan, where
-from rabbet.ops.shapes import broadcast_to, flip, reshape, squeeze
+from rabbet.ops.shapes import batch_by_shifting, broadcast_to, flip, reshape, squeeze
 from rabbet_kernels.ir.dtypes import Shape, compute_dtype
 
 
@@ -43,7 +43,9 @@ def _prod_gradient(grad: Tensor, out: Tensor, x: Tensor, *, axes: Shape) -> Tens
 
 def _reduction(name: str, reducer: str, gradient: GradientRule) -> Callable[..., Tensor]:
     shape = functools.partial(_reduce_shape, name)
-    primitive = Reduction(f"reduce_{name}", shape, [gradient], reducer=reducer)
+    primitive = Reduction(
+        f"reduce_{name}", shape, [gradient], reducer=reducer, batching=batch_by_shifting
+    )
 
     def function(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
         x = tensor(x)
@@ -110,7 +112,7 @@ def _cumsum_gradient(grad: Tensor, out: Tensor, x: Tensor, *, axis: int) -> Tens
     return flip(cumsum(flip(grad, axis), axis), axis)
 
 
-_cumsum = Primitive("cumsum", same_spec, [_cumsum_gradient])
+_cumsum = Primitive("cumsum", same_spec, [_cumsum_gradient], batching=batch_by_shifting)
 
 
 def cumsum(x: Any, axis: int) -> Tensor:

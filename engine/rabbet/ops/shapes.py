@@ -2,11 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rabbet.core.errors import shape_error
-from rabbet.core.primitive import Assembly, Gradients, Movement
+from rabbet.core.primitive import Assembly, Batch, Gradients, Movement
 from rabbet.core.tensors import Spec, Tensor
 from rabbet.ops.arguments import Axes, as_ints, as_shape, check_axes, check_axis, replace_axis
 from rabbet.ops.creation import promote, tensor
@@ -14,6 +14,31 @@ from rabbet_kernels.ir.dtypes import Shape
 from rabbet_kernels.ir.memory import View
 
 Ranges = tuple[range, ...]
+
+
+def all_mapped(batch: Batch) -> list[Tensor]:
+    pairs = zip(batch.inputs, batch.mapped)
+    return [x if is_mapped else broadcast_to(x, (batch.size, *x.shape)) for x, is_mapped in pairs]
+
+
+def aligned(batch: Batch, rank: int) -> list[Tensor]:
+    """The inputs, ready to broadcast to `rank` axes behind the mapped one."""
+    return [
+        reshape(x, (batch.size, *[1] * (rank + 1 - x.ndim), *x.shape[1:])) if is_mapped else x
+        for x, is_mapped in zip(batch.inputs, batch.mapped)
+    ]
+
+
+def batch_by_shifting(batch: Batch) -> Sequence[Tensor]:
+    """The batching rule of an op that only needs its params to make way for the new axis."""
+    shifts: dict[str, Callable[[Any], Any]] = {
+        "axis": lambda axis: axis + 1,
+        "axes": lambda axes: tuple(axis + 1 for axis in axes),
+        "shape": lambda shape: (batch.size, *shape),
+        "ranges": lambda ranges: (range(batch.size), *ranges),
+    }
+    shifted = {key: shifts[key](param) for key, param in batch.params.items() if key in shifts}
+    return batch.bind(all_mapped(batch), **shifted)
 
 
 def _reshape_shape(x: Tensor, *, shape: Shape) -> Spec:
@@ -27,7 +52,9 @@ def _reshape_gradient(grad: Tensor, out: Tensor, x: Tensor, *, shape: Shape) -> 
     return reshape(grad, x.shape)
 
 
-_reshape = Movement("reshape", _reshape_shape, [_reshape_gradient], view=View.reshape)
+reshape_primitive = Movement(
+    "reshape", _reshape_shape, [_reshape_gradient], view=View.reshape, batching=batch_by_shifting
+)
 
 
 def reshape(x: Any, shape: Any) -> Tensor:
@@ -36,7 +63,7 @@ def reshape(x: Any, shape: Any) -> Tensor:
     known = -math.prod(sizes)
     if sizes.count(-1) == 1 and known > 0 and x.size % known == 0:
         sizes = replace_axis(sizes, sizes.index(-1), x.size // known)
-    return x if sizes == x.shape else _reshape(x, shape=sizes)
+    return x if sizes == x.shape else reshape_primitive(x, shape=sizes)
 
 
 def expand_dims(x: Any, axis: int | Sequence[int]) -> Tensor:
@@ -65,8 +92,16 @@ def _transpose_gradient(grad: Tensor, out: Tensor, x: Tensor, *, axes: Shape) ->
     return transpose(grad, [axes.index(axis) for axis in range(x.ndim)])
 
 
+def _batch_transpose(batch: Batch) -> Sequence[Tensor]:
+    return batch.bind(batch.inputs, axes=(0, *(axis + 1 for axis in batch.params["axes"])))
+
+
 transpose_primitive = Movement(
-    "transpose", _transpose_shape, [_transpose_gradient], view=View.transpose
+    "transpose",
+    _transpose_shape,
+    [_transpose_gradient],
+    view=View.transpose,
+    batching=_batch_transpose,
 )
 
 
@@ -104,14 +139,23 @@ def _broadcast_gradient(grad: Tensor, out: Tensor, x: Tensor, *, shape: Shape) -
     return grad  # Every gradient is summed down to its input's shape.
 
 
-_broadcast = Movement(
-    "broadcast_to", _broadcast_shape, [_broadcast_gradient], view=View.broadcast_to
+def _batch_broadcast(batch: Batch) -> Sequence[Tensor]:
+    shape = batch.params["shape"]
+    return [broadcast_to(aligned(batch, len(shape))[0], (batch.size, *shape))]
+
+
+broadcast_primitive = Movement(
+    "broadcast_to",
+    _broadcast_shape,
+    [_broadcast_gradient],
+    view=View.broadcast_to,
+    batching=_batch_broadcast,
 )
 
 
 def broadcast_to(x: Any, shape: Any) -> Tensor:
     x, sizes = tensor(x), as_shape("broadcast_to", shape)
-    return x if sizes == x.shape else _broadcast(x, shape=sizes)
+    return x if sizes == x.shape else broadcast_primitive(x, shape=sizes)
 
 
 def _check_ranges(op: str, ranges: Ranges, shape: Shape) -> None:
@@ -126,7 +170,7 @@ def _slice_shape(x: Tensor, *, ranges: Ranges) -> Spec:
 
 
 def _slice_gradient(grad: Tensor, out: Tensor, x: Tensor, *, ranges: Ranges) -> Tensor:
-    return _unslice(grad, ranges=ranges, shape=x.shape)
+    return unslice_primitive(grad, ranges=ranges, shape=x.shape)
 
 
 def _unslice_shape(x: Tensor, *, ranges: Ranges, shape: Shape) -> Spec:
@@ -137,23 +181,27 @@ def _unslice_shape(x: Tensor, *, ranges: Ranges, shape: Shape) -> Spec:
 def _unslice_gradient(
     grad: Tensor, out: Tensor, x: Tensor, *, ranges: Ranges, shape: Shape
 ) -> Tensor:
-    return _slice(grad, ranges=ranges)
+    return slice_primitive(grad, ranges=ranges)
 
 
 def _unslice_parts(out: View, shapes: list[Shape], *, ranges: Ranges, shape: Shape) -> list[View]:
     return [out.slice(ranges)]
 
 
-_slice = Movement("slice", _slice_shape, [_slice_gradient], view=View.slice)
+slice_primitive = Movement(
+    "slice", _slice_shape, [_slice_gradient], view=View.slice, batching=batch_by_shifting
+)
 # Zeros of `shape`, with the input at `ranges`.
-_unslice = Assembly("unslice", _unslice_shape, [_unslice_gradient], parts=_unslice_parts)
+unslice_primitive = Assembly(
+    "unslice", _unslice_shape, [_unslice_gradient], parts=_unslice_parts, batching=batch_by_shifting
+)
 
 
 def slice_ranges(x: Tensor, ranges: Sequence[range]) -> Tensor:
     """The positions of `x` that one range per axis lists."""
     if list(ranges) == list(map(range, x.shape)):
         return x
-    return _slice(x, ranges=tuple(r or range(0) for r in ranges))
+    return slice_primitive(x, ranges=tuple(r or range(0) for r in ranges))
 
 
 def flip(x: Any, axis: Axes = None) -> Tensor:
@@ -170,7 +218,7 @@ def pad(x: Any, widths: Sequence[Sequence[int]]) -> Tensor:
         raise shape_error("pad", problem)
     shape = tuple(low + size + high for size, (low, high) in zip(x.shape, pairs))
     ranges = tuple(range(low, low + size) for size, (low, _) in zip(x.shape, pairs))
-    return x if shape == x.shape else _unslice(x, ranges=ranges, shape=shape)
+    return x if shape == x.shape else unslice_primitive(x, ranges=ranges, shape=shape)
 
 
 def _split_shape(x: Tensor, *, axis: int, sizes: Shape) -> list[Spec]:
@@ -210,9 +258,15 @@ def _concatenate_parts(out: View, shapes: list[Shape], *, axis: int) -> list[Vie
     return _split_view(out, axis=axis, sizes=tuple(shape[axis] for shape in shapes))
 
 
-_split = Movement("split", _split_shape, pullback=_split_pullback, view=_split_view)
-_concatenate = Assembly(
-    "concatenate", _concatenate_shape, pullback=_concatenate_pullback, parts=_concatenate_parts
+split_primitive = Movement(
+    "split", _split_shape, pullback=_split_pullback, view=_split_view, batching=batch_by_shifting
+)
+concatenate_primitive = Assembly(
+    "concatenate",
+    _concatenate_shape,
+    pullback=_concatenate_pullback,
+    parts=_concatenate_parts,
+    batching=batch_by_shifting,
 )
 
 
@@ -225,7 +279,7 @@ def split(x: Any, sizes: int | Sequence[int], axis: int = 0) -> list[Tensor]:
             problem = f"axis {axis} of shape {x.shape} cannot be split into {sizes} equal parts."
             raise shape_error("split", problem)
         sizes = [x.shape[axis] // sizes] * sizes
-    return list(_split.bind([x], {"axis": axis, "sizes": as_ints(sizes)}))
+    return list(split_primitive.bind([x], {"axis": axis, "sizes": as_ints(sizes)}))
 
 
 def unstack(x: Any, axis: int = 0) -> list[Tensor]:
@@ -238,7 +292,7 @@ def concatenate(parts: Sequence[Any], axis: int = 0) -> Tensor:
     tensors = promote(*parts)
     if not tensors:
         raise shape_error("concatenate", "there is nothing to join.")
-    return _concatenate(*tensors, axis=check_axis("concatenate", axis, tensors[0].shape))
+    return concatenate_primitive(*tensors, axis=check_axis("concatenate", axis, tensors[0].shape))
 
 
 def stack(parts: Sequence[Any], axis: int = 0) -> Tensor:

@@ -148,6 +148,14 @@ class Device(ABC):
         """Whether a `Loop` may hold `op`, given the dtypes of its inputs and its output."""
         return expressions.can_render(op, dtypes)
 
+    def has_kernel(self, op: str, dtype: str, shapes: Sequence[Shape]) -> bool:
+        """Whether a kernel takes `op`, given its first input's dtype and all its inputs' shapes."""
+        # Empty operands are rare and cost nothing on NumPy, so no kernel needs to handle them.
+        if op not in self.kernels or any(0 in shape for shape in shapes):
+            return False
+        dtypes, _ = self.kernels[op]
+        return dtype in dtypes or (dtype in HALVES and "float32" in dtypes)
+
     def specialize(self, step: Loop | Call) -> list[Step]:
         """The launches that carry out `step`. They may use fresh buffers of their own."""
         if isinstance(step, Loop):
@@ -172,14 +180,11 @@ class Device(ABC):
             return []
         if call.op == "matmul" and not call.reads[0].size:
             return [Loop.fill(call.writes[0], 0)]
-        # Empty operands are rare and cost nothing on NumPy, so no kernel needs to handle them.
-        if call.op not in self.kernels or any(view.size == 0 for view in call.reads):
+        if not self.has_kernel(call.op, call.reads[0].dtype, [view.shape for view in call.reads]):
             return [call]
         (dtypes, expand), dtype = self.kernels[call.op], call.reads[0].dtype
         if call.op in ("average_pool", "average_pool_grad"):  # Their kernels add tap after tap.
             total = sum_dtype(dtype, tap_count(call.params["window"]))
             if total != compute_dtype(dtype):
                 return widened(call, total)
-        if dtype in dtypes:
-            return expand(call)
-        return widened(call, "float32") if dtype in HALVES else [call]
+        return expand(call) if dtype in dtypes else widened(call, "float32")

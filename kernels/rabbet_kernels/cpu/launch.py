@@ -26,6 +26,10 @@ class Launch(KernelStep):
     args: Sequence[int]  # The words of the kernel's `Struct`.
     tasks: int = 1
 
+    @property
+    def label(self) -> str:
+        return self.kernel.name
+
 
 class Partition(NamedTuple):
     """A range cut into pieces of one size. The last may be shorter."""

@@ -110,22 +110,28 @@ class _Encoder:
         counter = self.new_slot(Buffer(0))
         for cursor in repeat.cursors:
             self.table += [Opcode.SET, self.new_slot(cursor), *self.address(cursor.sequence)]
-        if isinstance(repeat.turns, int):
-            self.table += [Opcode.SET, counter, _ZERO_SLOT, repeat.turns]
+        if isinstance(repeat.iterations, int):
+            self.table += [Opcode.SET, counter, _ZERO_SLOT, repeat.iterations]
         self.table += [Opcode.JUMP, 0]  # To the test, which follows the body.
         body = len(self.table)
-        if not isinstance(repeat.turns, int):
+        if not isinstance(repeat.iterations, int):
             self.table.append(Opcode.POLL)
         self.encode(repeat.body)
         for cursor in repeat.cursors:
             slot = self.slots[cursor]
-            self.table += [Opcode.SET, slot, slot, cursor.bytes_per_turn]
+            self.table += [Opcode.SET, slot, slot, cursor.bytes_per_iteration]
         self.table += [Opcode.SET, counter, counter, -1]
         self.table[body - 1] = len(self.table)
-        if isinstance(repeat.turns, int):
+        if isinstance(repeat.iterations, int):
             self.table += [Opcode.JUMP_IF, counter, body]
         else:
-            self.table += [Opcode.SWITCH, *self.address(repeat.turns), 2, len(self.table) + 6, body]
+            self.table += [
+                Opcode.SWITCH,
+                *self.address(repeat.iterations),
+                2,
+                len(self.table) + 6,
+                body,
+            ]
 
 
 class CpuProgram(Program):

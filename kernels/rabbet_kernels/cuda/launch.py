@@ -39,6 +39,10 @@ class Launch(KernelStep):
     words: Sequence[int]
     blocks_in_grid: int
 
+    @property
+    def label(self) -> str:
+        return self.kernel.name
+
 
 def blocks_for(threads: int) -> int:
     return min(ceil_div(threads, BLOCK_THREADS), MAX_BLOCKS)

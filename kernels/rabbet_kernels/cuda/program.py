@@ -68,7 +68,7 @@ class CudaProgram(Program):
         block.fill(packed, constants.items())
         self._constants = gpu.place(packed)
         self._bases = block.at(self._constants.memory.address)
-        self._queue = Queue(gpu, plan.steps, self._bases)
+        self._queue = Queue(gpu, plan, self._bases)
 
     def _point_at(self, addresses: dict[Buffer, int]) -> None:
         if any(self._bases.get(buffer) != address for buffer, address in addresses.items()):

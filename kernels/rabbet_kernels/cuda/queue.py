@@ -19,13 +19,13 @@ from rabbet_kernels.cuda.nccl import Transfer
 from rabbet_kernels.cuda.products import Gemm
 from rabbet_kernels.ir.dtypes import NUMPY, Array
 from rabbet_kernels.ir.memory import Buffer, View
-from rabbet_kernels.ir.plan import Branch, Call, Repeat, Step, walk
+from rabbet_kernels.ir.plan import Branch, Call, Plan, Repeat, Step, walk
 
 
 def _needs_host(step: Step) -> bool:
     return any(
         isinstance(inner, Call | Branch)
-        or (isinstance(inner, Repeat) and not isinstance(inner.turns, int))
+        or (isinstance(inner, Repeat) and not isinstance(inner.iterations, int))
         for inner in walk([step])
     )
 
@@ -51,20 +51,20 @@ def _interrupts_held() -> Iterator[Callable[[], None]]:
 
 
 class Queue:
-    """`bases` gives the address of every homeless buffer.
+    """`bases` gives the address of every root buffer.
 
     A graph cannot stop for Python, so a plan is captured in pieces: each run of steps between
     branches, open-ended loops, collectives and NumPy calls is one graph. Most plans are one piece.
     """
 
-    def __init__(self, gpu: Gpu, steps: Sequence[Step], bases: dict[Buffer, int]) -> None:
+    def __init__(self, gpu: Gpu, plan: Plan, bases: dict[Buffer, int]) -> None:
+        steps = plan.steps
         self._gpu, self._steps, self._bases = gpu, steps, bases
         self._words = {s: self._pack(s.words) for s in walk(steps) if isinstance(s, Launch)}
         self._pieces: dict[int, list[tuple[bool, list[Step]]]] = {}
         self.timings: dict[Step, tuple[float, int]] | None = None
         self._is_one_piece = not any(map(_needs_host, steps))
-        written = (view.buffer.resolve()[0] for step in steps for view in step.writes)
-        self._writes_state = any(buffer.is_state for buffer in written)
+        self._writes_state = plan.writes_state
         self._deliver_interrupts: Callable[[], None] = lambda: None
         # By a piece's first step: its graph, or None once it has run without one.
         self._graphs: dict[Step, Callable[[], None] | None] = {}
@@ -128,15 +128,15 @@ class Queue:
                 note_run(self.timings, step, start)
 
     def _repeat(self, step: Repeat, use_graphs: bool) -> None:
-        if not isinstance(step.turns, int):
-            while self._read(step.turns) > 0:
+        if not isinstance(step.iterations, int):
+            while self._read(step.iterations) > 0:
                 self._deliver_interrupts()  # Such a loop may never end, and precedes all writes.
                 self._run_block(step.body, use_graphs)
             return
         starts = [self._address(cursor.sequence) for cursor in step.cursors]
-        for turn in range(step.turns):
+        for iteration in range(step.iterations):
             for cursor, start in zip(step.cursors, starts):
-                self._bases[cursor] = start + turn * cursor.bytes_per_turn
+                self._bases[cursor] = start + iteration * cursor.bytes_per_iteration
             self._run_block(step.body, use_graphs and not step.cursors)
 
     def _run_on_numpy(self, call: Call) -> None:

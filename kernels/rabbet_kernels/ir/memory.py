@@ -16,24 +16,23 @@ ALIGNMENT = 256  # What cuBLAS likes best, and a multiple of any cache line.
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    """A block of device memory. Planning gives it a `home`: a byte offset in another buffer."""
+    """A block of device memory. Planning may give it a `base`: a buffer and a byte offset."""
 
     nbytes: int
     constant: Array | None = None
-    home: tuple[Buffer, int] | None = None
-    is_state: bool = False  # A variable's memory, which a failed run must leave as it was.
+    base: tuple[Buffer, int] | None = None
 
     def resolve(self) -> tuple[Buffer, int]:
-        """The homeless buffer that holds this one, and the byte offset in it."""
+        """The root buffer, which holds this one and has no base, and the byte offset in it."""
         buffer, offset = self, 0
-        while buffer.home is not None:
-            buffer, start = buffer.home
+        while buffer.base is not None:
+            buffer, start = buffer.base
             offset += start
         return buffer, offset
 
 
 class Cursor(Buffer):
-    """A buffer that moves along the first axis of `sequence`, one item per turn of a loop."""
+    """A buffer that moves along the first axis of `sequence`, one item per iteration of a loop."""
 
     __slots__ = ("sequence",)
 
@@ -42,7 +41,7 @@ class Cursor(Buffer):
         self.sequence = sequence
 
     @property
-    def bytes_per_turn(self) -> int:
+    def bytes_per_iteration(self) -> int:
         return self.sequence.strides[0] * ITEMSIZE[self.sequence.dtype]
 
     @property
@@ -104,7 +103,7 @@ class View(NamedTuple):
         return np.ndarray(self.shape, dtype, memory, self.reach[0], strides)
 
     def locate(self) -> tuple[Buffer, int]:
-        """The homeless buffer that holds the view, and the byte offset of its first element."""
+        """The root buffer that holds the view, and the byte offset of its first element."""
         buffer, offset = self.buffer.resolve()
         return buffer, offset + self.offset * ITEMSIZE[self.dtype]
 

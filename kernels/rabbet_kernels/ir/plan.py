@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import dataclasses
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rabbet_kernels.ir.dtypes import ITEMSIZE, Shape
+from rabbet_kernels.ir.dtypes import Shape
 from rabbet_kernels.ir.memory import Buffer, Cursor, View
+from rabbet_kernels.ir.names import Names
 
 
 @dataclass(eq=False)
@@ -34,6 +35,10 @@ class Step:
         """The step lists nested in this one."""
         return ()
 
+    def with_blocks(self, blocks: Sequence[list[Step]]) -> Step:
+        """The same step around other `blocks`."""
+        return self
+
     @property
     def may_fail(self) -> bool:
         return any(step.may_fail for block in self.blocks for step in block)
@@ -47,6 +52,25 @@ class Step:
     def is_pointwise(self) -> bool:
         """Whether each element is written after the elements at its own position are read."""
         return False
+
+    @property
+    def label(self) -> str:
+        """What a printed plan calls the step."""
+        return type(self).__name__.lower()
+
+    def lines(self, names: Names) -> Iterator[str]:
+        reads, writes = (", ".join(map(names.view, views)) for views in (self.reads, self.writes))
+        comment = f"  # {self.work.layer!r}" if self.work and self.work.layer else ""
+        yield f"{writes} = {self.label}({reads}){comment}"
+        yield from (f"    {line}" for line in self._details(names))
+
+    def _details(self, names: Names) -> Iterable[str]:
+        return ()
+
+
+def _block_lines(title: str, steps: Sequence[Step], names: Names) -> Iterator[str]:
+    yield f"{title}:"
+    yield from (f"    {line}" for step in steps for line in step.lines(names))
 
 
 class Instruction(NamedTuple):
@@ -85,6 +109,12 @@ class Loop(Step):
     def fill(target: View, value: float) -> Loop:
         return Loop.copy(View.filled(value, target.shape, target.dtype), target)
 
+    def _details(self, names: Names) -> Iterator[str]:
+        for number, (op, _, registers) in enumerate(self.body, len(self.reads)):
+            yield f"r{number} = {op}({', '.join(f'r{i}' for i in registers)})"
+        stored = (f"r{i} reduced by {op}" if op else f"r{i}" for i, op in self.results)
+        yield f"store {', '.join(stored)}"
+
 
 @dataclass(eq=False)
 class Call(Step):
@@ -92,12 +122,29 @@ class Call(Step):
 
     op: str
     params: Mapping[str, Any]
-    # The positions of the reads that no turn of the enclosing loop changes. It is only a hint.
+    # The positions of the reads that no iteration of the enclosing loop changes, so that a device
+    # may choose a kernel that wants them prepared. What is hoisted follows from dataflow alone.
     invariant: Collection[int] = ()
 
     @property
     def may_fail(self) -> bool:
         return True
+
+    @property
+    def label(self) -> str:
+        return self.op
+
+
+class Yield(Step):
+    """Ends a block by moving `reads`, all at once, to the targets in `writes`.
+
+    No device sees one: the compiler places each source in its target, or else copies it there.
+    """
+
+    @staticmethod
+    def of(moves: Sequence[tuple[View, View]]) -> list[Step]:
+        """One for these pairs of a source and a target, or none for none."""
+        return [Yield(*zip(*moves))] if moves else []
 
 
 @dataclass(eq=False, kw_only=True)
@@ -128,27 +175,44 @@ class Branch(Step):
     def blocks(self) -> Sequence[list[Step]]:
         return self.cases
 
+    def with_blocks(self, blocks: Sequence[list[Step]]) -> Step:
+        return dataclasses.replace(self, cases=tuple(blocks))
+
+    def _details(self, names: Names) -> Iterator[str]:
+        for i, case in enumerate(self.cases):
+            yield from _block_lines(f"case {i}", case, names)
+
 
 @dataclass(eq=False)
 class Repeat(Step):
-    """Runs `body` `turns` times or, given an int32 scalar, for as long as that is positive."""
+    """Runs `body` `iterations` times or, given an int32 scalar, for as long as that is positive."""
 
     body: list[Step]
-    turns: int | View
+    iterations: int | View
     cursors: tuple[Cursor, ...]
 
     @property
     def blocks(self) -> Sequence[list[Step]]:
         return (self.body,)
 
+    def with_blocks(self, blocks: Sequence[list[Step]]) -> Step:
+        return dataclasses.replace(self, body=blocks[0])
+
+    def _details(self, names: Names) -> Iterator[str]:
+        for cursor in self.cursors:
+            yield f"{names.buffer(cursor)} moves along {names.view(cursor.sequence)}"
+        count = self.iterations
+        title = f"{count} times" if isinstance(count, int) else f"while {names.view(count)}"
+        yield from _block_lines(title, self.body, names)
+
     @property
     def may_fail(self) -> bool:
-        return not isinstance(self.turns, int) or super().may_fail  # Ctrl-C can stop it.
+        return not isinstance(self.iterations, int) or super().may_fail  # Ctrl-C can stop it.
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Each buffer of `steps` resolves to one of these, to a constant or to a cursor."""
+    """Once it is laid out, each buffer resolves to one of these, a constant or a cursor."""
 
     steps: list[Step]
     state: Sequence[View]
@@ -160,6 +224,27 @@ class Plan:
     def arguments(self) -> list[Buffer]:
         return [view.buffer for view in (*self.state, *self.inputs, *self.results)]
 
+    @property
+    def writes_state(self) -> bool:
+        state = {view.buffer for view in self.state}
+        return any(view.locate()[0] in state for step in self.steps for view in step.writes)
+
+    def names(self) -> Names:
+        kinds = {"state": self.state, "input": self.inputs, "result": self.results}
+        given = {v.buffer: f"{k}{i}" for k, views in kinds.items() for i, v in enumerate(views)}
+        return Names({**given, self.arena: "arena"})
+
+    def lines(self, names: Names) -> Iterator[str]:
+        given = ", ".join(map(names.view, (*self.state, *self.inputs)))
+        yield from _block_lines(f"plan({given})", self.steps, names)
+        yield f"    return {', '.join(map(names.view, self.results))}".rstrip()
+        yield from names.placements()
+        if self.arena.nbytes:
+            yield f"arena has {self.arena.nbytes} bytes"
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines(self.names()))
+
 
 def walk(steps: Sequence[Step]) -> Iterator[Step]:
     """Each of `steps`, followed by those nested in it."""
@@ -167,25 +252,3 @@ def walk(steps: Sequence[Step]) -> Iterator[Step]:
         yield step
         for block in step.blocks:
             yield from walk(block)
-
-
-def describe(step: Loop | Call, layer: str) -> Work:
-    views = (*step.reads, *step.writes)
-    counts = [math.prod(n for n, stride in zip(v.shape, v.strides) if stride) for v in views]
-    nbytes = sum(count * ITEMSIZE[view.dtype] for count, view in zip(counts, views))
-    if isinstance(step, Loop):
-        sums = sum(result.reducer is not None for result in step.results)
-        kernel = "reduction" if sums else "element-wise" if step.body else "copy"
-        return Work(layer, kernel, math.prod(step.shape) * (len(step.body) + sums), nbytes)
-    flops = 0
-    if step.op in ("gather", "scatter"):  # They touch only the rows that they move.
-        moved = step.writes[0] if step.op == "gather" else step.reads[2]
-        nbytes = 2 * moved.size * ITEMSIZE[moved.dtype]
-    elif step.op == "matmul":
-        flops = 2 * step.writes[0].size * step.reads[0].shape[-1]
-    elif step.op.startswith("conv"):
-        (first, second), result = step.reads[:2], step.writes[0]
-        roles = {"conv": (result, second), "conv_input_grad": (first, second)}
-        outputs, kernel_view = roles.get(step.op, (second, result))
-        flops = 2 * outputs.size * math.prod(kernel_view.shape[:-1])
-    return Work(layer, step.op, flops, nbytes)

@@ -33,8 +33,9 @@ def test_state_is_written_only_after_the_last_check():
         v.assign(v * 2)
         return (v @ v) * v[v[ids].astype("int32")]
 
-    steps = list(walk(plan_of(function, np.arange(3), updates=1).steps))
-    writes = [any(view.buffer.resolve()[0].is_state for view in step.writes) for step in steps]
+    plan = plan_of(function, np.arange(3), updates=1)
+    steps, state = list(walk(plan.steps)), plan.state[0].buffer
+    writes = [any(view.locate()[0] is state for view in step.writes) for step in steps]
     checks = [i for i, step in enumerate(steps) if step.may_fail]
     assert len(checks) == 2 and writes.index(True) > checks[-1]
 

@@ -1,71 +1,84 @@
-"""Takes apart a loop's carry that each turn slices, updates in parts and joins again.
+"""Takes apart a loop's carry that each iteration slices, updates in parts and joins again.
 
 A decoder's cache is one such array. As separate carries its parts are updated in place, whereas the
-whole would be copied on every turn.
+whole would be copied in every iteration.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from rabbet.compiler.rewriting import Rewriter, Rule, rewrite
 from rabbet.core.graph import Graph, Node, Value
-from rabbet.core.simplify import simplify
+from rabbet.core.primitive import Primitive
 from rabbet.core.tensors import Spec, Tensor
 from rabbet.core.trace import tracing
-from rabbet.ops.shapes import concatenate, reshape, slice_ranges, split
-from rabbet.transforms.control.staging import Tensors
+from rabbet.ops.indexing import scatter
+from rabbet.ops.shapes import (
+    concatenate,
+    concatenate_primitive,
+    reshape,
+    reshape_primitive,
+    slice_primitive,
+    slice_ranges,
+    split,
+    split_primitive,
+)
+from rabbet.transforms.control.scan import scan_primitive
+from rabbet.transforms.control.while_loop import while_primitive
 
 
-class _Joins:
-    """Applies nodes, and looks through a join where only one of its parts is wanted."""
-
-    def __init__(self) -> None:
-        self._sources: dict[Tensor, Tensor] = {}
-        self._parts: dict[Tensor, tuple[int, Tensors]] = {}
-
-    def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
-        source = self._sources.get(x, x)
-        self._sources[y := reshape(source, shape)] = source
-        return y
-
-    def concatenate(self, parts: Tensors, axis: int) -> Tensor:
-        self._parts[y := concatenate(parts, axis)] = axis, parts
-        return y
-
-    def slice(self, x: Tensor, ranges: Sequence[range]) -> Tensor:
-        (axis, parts), start = self._parts.get(x, (0, ())), 0
-        for part in parts:
-            wanted = ranges[axis]
-            if wanted.step == 1 and start <= wanted.start < wanted.stop <= start + part.shape[axis]:
-                within = range(wanted.start - start, wanted.stop - start)
-                return self.slice(part, [*ranges[:axis], within, *ranges[axis + 1 :]])
-            start += part.shape[axis]
-        return slice_ranges(x, ranges)
-
-    def apply(self, node: Node, inputs: Tensors) -> Tensors:
-        name, params = node.primitive.name, node.params
-        if name == "reshape":
-            return [self.reshape(inputs[0], params["shape"])]
-        if name == "concatenate":
-            return [self.concatenate(inputs, params["axis"])]
-        if name == "slice":
-            return [self.slice(inputs[0], params["ranges"])]
-        if name == "split" and inputs[0] in self._parts:
-            axis, parts = self._parts[inputs[0]]
-            if (axis, tuple(x.shape[axis] for x in parts)) == (params["axis"], params["sizes"]):
-                return parts
-        return node.apply(inputs)
+def _reshape_of_reshape(rewriter: Rewriter, node: Node) -> Sequence[Tensor] | None:
+    if not (first := rewriter.producer(node.inputs[0], reshape_primitive)):
+        return None
+    return [reshape(rewriter.tensor(first.inputs[0]), node.params["shape"])]
 
 
-class _Assembly:
-    """The reshapes and joins by which a turn makes a carry from its `pieces`."""
+def _part_holding(join: Node, ranges: Sequence[range]) -> tuple[Value, Sequence[range]] | None:
+    """The input of a concatenation in which all of `ranges` lie, and where they lie in it."""
+    axis, start = join.params["axis"], 0
+    wanted = ranges[axis]
+    for part in join.inputs:
+        if wanted.step == 1 and start <= wanted.start < wanted.stop <= start + part.shape[axis]:
+            within = range(wanted.start - start, wanted.stop - start)
+            return part, [*ranges[:axis], within, *ranges[axis + 1 :]]
+        start += part.shape[axis]
+    return None
 
-    def __init__(self, value: Value, makers: dict[Value, Node]) -> None:
-        maker = makers.get(value)
-        op, self.shape = maker.primitive.name if maker else "", value.shape
-        self.axis = maker.params["axis"] if maker and op == "concatenate" else None
-        inputs = maker.inputs if maker and op in ("reshape", "concatenate") else ()
-        self.parts = [_Assembly(x, makers) for x in inputs]
+
+def _slice_of_join(rewriter: Rewriter, node: Node) -> Sequence[Tensor] | None:
+    value, ranges = node.inputs[0], node.params["ranges"]
+    while join := rewriter.producer(value, concatenate_primitive):
+        if not (found := _part_holding(join, ranges)):
+            break
+        value, ranges = found
+    return None if value is node.inputs[0] else [slice_ranges(rewriter.tensor(value), ranges)]
+
+
+def _split_of_join(rewriter: Rewriter, node: Node) -> Sequence[Tensor] | None:
+    join, axis = rewriter.producer(node.inputs[0], concatenate_primitive), node.params["axis"]
+    if not join or join.params["axis"] != axis:
+        return None
+    is_undone = tuple(x.shape[axis] for x in join.inputs) == node.params["sizes"]
+    return rewriter.inputs(join) if is_undone else None
+
+
+_THROUGH_JOINS: dict[Primitive, Rule] = {
+    reshape_primitive: _reshape_of_reshape,
+    slice_primitive: _slice_of_join,
+    split_primitive: _split_of_join,
+}
+
+
+class _JoinTree:
+    """The reshapes and joins by which an iteration makes a carry from its `pieces`."""
+
+    def __init__(self, value: Value, producers: Mapping[Value, Node]) -> None:
+        node = producers.get(value)
+        primitive, self.shape = node.primitive if node else None, value.shape
+        self.axis = node.params["axis"] if node and primitive is concatenate_primitive else None
+        is_branch = primitive in (reshape_primitive, concatenate_primitive)
+        self.parts = [_JoinTree(x, producers) for x in node.inputs] if node and is_branch else []
         self.pieces: list[Value] = [p for part in self.parts for p in part.pieces] or [value]
-        self.is_updated: bool = op == "scatter" or any(part.is_updated for part in self.parts)
+        self.is_updated: bool = primitive is scatter or any(p.is_updated for p in self.parts)
 
     def take_apart(self, x: Tensor) -> list[Tensor]:
         if not self.parts:
@@ -75,56 +88,48 @@ class _Assembly:
         cuts = split(x, [part.shape[self.axis] for part in self.parts], self.axis)
         return [piece for part, cut in zip(self.parts, cuts) for piece in part.take_apart(cut)]
 
-    def put_together(self, pieces: list[Tensor], joins: _Joins) -> Tensor:
+    def put_together(self, pieces: list[Tensor]) -> Tensor:
         """Takes its own from the front of `pieces`."""
-        parts = [part.put_together(pieces, joins) for part in self.parts]
+        parts = [part.put_together(pieces) for part in self.parts]
         if not parts:
             return pieces.pop(0)
-        if self.axis is None:
-            return joins.reshape(parts[0], self.shape)
-        return joins.concatenate(parts, self.axis)
+        return reshape(parts[0], self.shape) if self.axis is None else concatenate(parts, self.axis)
 
 
-def _assemblies(node: Node) -> list[_Assembly] | None:
-    """One for each carry of a loop, if any is worth taking apart."""
-    if "carried" not in node.params:
+def _join_trees(loop: Node) -> list[_JoinTree] | None:
+    """One for each carry, if any is worth taking apart."""
+    (body,) = loop.subgraphs
+    if scatter not in body.primitives:
         return None
-    (body,) = node.subgraphs
-    makers = {value: inner for inner in body.nodes for value in inner.outputs}
-    carries = body.outputs[: node.params["carried"]]
-    found = [_Assembly(value, makers) for value in carries]
-    worthwhile = [a.is_updated and len(a.pieces) > 1 for a in found]
+    producers = {value: node for node in body.nodes for value in node.outputs}
+    carries = body.outputs[: loop.params["carried"]]
+    trees = [_JoinTree(value, producers) for value in carries]
+    worthwhile = [tree.is_updated and len(tree.pieces) > 1 for tree in trees]
     if not any(worthwhile):
         return None
-    return [a if w else _Assembly(value, {}) for a, w, value in zip(found, worthwhile, carries)]
+    return [t if w else _JoinTree(value, {}) for t, w, value in zip(trees, worthwhile, carries)]
 
 
-def _apply(node: Node, inputs: Tensors) -> Tensors:
-    if (assemblies := _assemblies(node)) is None:
-        return node.apply(inputs)
-    (body,), carried = node.subgraphs, len(assemblies)
-    made = (*(piece for a in assemblies for piece in a.pieces), *body.outputs[carried:])
-    pieces = [piece for a, x in zip(assemblies, inputs) for piece in a.take_apart(x)]
+def _split_carry(rewriter: Rewriter, loop: Node) -> Sequence[Tensor] | None:
+    if (trees := _join_trees(loop)) is None:
+        return None
+    (body,), carried, inputs = loop.subgraphs, len(trees), rewriter.inputs(loop)
+    made = (*(piece for tree in trees for piece in tree.pieces), *body.outputs[carried:])
+    pieces = [piece for tree, x in zip(trees, inputs) for piece in tree.take_apart(x)]
 
-    def together(parts: Tensors, joins: _Joins) -> list[Tensor]:
+    def together(parts: Sequence[Tensor]) -> list[Tensor]:
         rest = list(parts)
-        return [*[a.put_together(rest, joins) for a in assemblies], *rest]
+        return [*[tree.put_together(rest) for tree in trees], *rest]
 
     with tracing() as trace:
-        specs = [
-            *(x.spec for x in pieces),
-            *(Spec(x.shape, x.dtype) for x in body.inputs[carried:]),
-        ]
-        given, joins = list(map(trace.placeholder, specs)), _Joins()
-        outputs = Graph(body.inputs, body.nodes, made).replay(together(given, joins), joins.apply)
-    params = {**node.params, "graphs": (trace.graph(given, outputs),), "carried": len(pieces)}
-    return together(node.primitive.bind([*pieces, *inputs[carried:]], params), _Joins())
+        others = (Spec(x.shape, x.dtype) for x in body.inputs[carried:])
+        given = list(map(trace.placeholder, [*(x.spec for x in pieces), *others]))
+        outputs = Graph(body.inputs, body.nodes, made).replay(together(given))
+    graphs = (rewrite(trace.graph(given, outputs), _THROUGH_JOINS),)
+    return together(
+        rewriter.apply(loop, [*pieces, *inputs[carried:]], graphs=graphs, carried=len(pieces))
+    )
 
 
 def split_carries(graph: Graph) -> Graph:
-    if not any(map(_assemblies, graph.nodes)):
-        return graph
-    with tracing() as trace:
-        inputs = [trace.placeholder(Spec(x.shape, x.dtype)) for x in graph.inputs]
-        outputs = graph.replay(inputs, _apply)
-    return simplify(trace.graph(inputs, outputs))
+    return rewrite(graph, {scan_primitive: _split_carry, while_primitive: _split_carry})

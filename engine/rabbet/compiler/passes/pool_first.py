@@ -4,56 +4,53 @@ That is exact, since they never change the order of two numbers. A training step
 because its gradient reads the values in between.
 """
 
-import collections
+from collections.abc import Sequence
 
-from rabbet.core.graph import Graph, Node, Value
+from rabbet.compiler.rewriting import Rewriter, rewrite
+from rabbet.core.graph import Graph, Node
+from rabbet.core.primitive import Elementwise
+from rabbet.core.tensors import Tensor
+from rabbet.nn.convolution import conv_primitive
+from rabbet.nn.pooling import max_pool_primitive
 from rabbet_kernels.ir.dtypes import FLOATS
-from rabbet_kernels.ir.window import Span, Window
-
-_ORDER_KEEPING = ("add", "subtract", "rectify", "maximum", "minimum")
+from rabbet_kernels.ir.window import Span
 
 
 def _keeps_order(node: Node) -> bool:
-    if node.primitive.name not in _ORDER_KEEPING:
+    if not (isinstance(node.primitive, Elementwise) and node.primitive.is_monotonic):
         return False
-    (x, other), (y,) = node.inputs, node.outputs
-    across_cells = other.shape[1 - len(y.shape) : -1]
-    return x.shape == y.shape and y.dtype in FLOATS and set(across_cells) <= {1}
+    (x, *others), (y,) = node.inputs, node.outputs
+    across_cells = {size for other in others for size in other.shape[1 - len(y.shape) : -1]}
+    return x.shape == y.shape and y.dtype in FLOATS and across_cells <= {1}
 
 
 def _cells_read(span: Span) -> int:
     return min(span.position(span.output - 1, span.size - 1) + 1, span.input)
 
 
-def _shortened(conv: Node, window: Window) -> tuple[Node, Window]:
-    """The convolution without the last outputs that no window reads, and the window on those."""
-    sizes, (y,) = list(map(_cells_read, window)), conv.outputs
-    own = tuple(span._replace(output=n) for span, n in zip(conv.params["window"], sizes))
-    shorter = Value((y.shape[0], *sizes, y.shape[-1]), y.dtype)
-    return (
-        conv._replace(params={**conv.params, "window": own}, outputs=(shorter,)),
-        tuple(span._replace(input=n) for span, n in zip(window, sizes)),
-    )
+def _move_pool(rewriter: Rewriter, pool: Node) -> Sequence[Tensor] | None:
+    if not all(pool.outputs[0].shape):
+        return None
+    (value,), window = pool.inputs, pool.params["window"]
+    passed: list[Node] = []
+    while (node := rewriter.sole_producer(value)) and _keeps_order(node):
+        passed.append(node)
+        value = node.inputs[0]
+
+    x, sizes = rewriter.tensor(value), tuple(map(_cells_read, window))
+    if sizes != x.shape[1:-1] and (conv := rewriter.sole_producer(value, conv_primitive)):
+        # The convolution need not compute the last outputs, which no window reads.
+        own = tuple(span._replace(output=n) for span, n in zip(conv.params["window"], sizes))
+        (x,) = rewriter.apply(conv, rewriter.inputs(conv), window=own)
+        window = tuple(span._replace(input=n) for span, n in zip(window, sizes))
+    elif not passed:
+        return None
+
+    outputs = rewriter.apply(pool, [x], window=window)
+    for node in reversed(passed):
+        outputs = rewriter.apply(node, [*outputs, *rewriter.inputs(node)[1:]])
+    return outputs
 
 
 def pool_first(graph: Graph) -> Graph:
-    pools = [n for n in graph.nodes if n.primitive.name == "max_pool" and all(n.outputs[0].shape)]
-    if not pools:
-        return graph
-    readers = collections.Counter([*graph.outputs, *(x for n in graph.nodes for x in n.inputs)])
-    sole_makers = {y: node for node in graph.nodes for y in node.outputs if readers[y] == 1}
-    replacements: dict[tuple[Value, ...], list[Node]] = {}
-    for pool in pools:
-        (x,), (y,), window = pool.inputs, pool.outputs, pool.params["window"]
-        after: list[Node] = []
-        while (maker := sole_makers.get(x)) and _keeps_order(maker):
-            pooled = Value(y.shape, y.dtype)
-            after.insert(0, maker._replace(inputs=(pooled, maker.inputs[1]), outputs=(y,)))
-            replacements[maker.outputs], x, y = [], maker.inputs[0], pooled
-        if maker and maker.primitive.name == "conv":
-            conv, window = _shortened(maker, window)
-            replacements[maker.outputs], (x,) = [conv], conv.outputs
-        moved = pool._replace(inputs=(x,), params={"window": window}, outputs=(y,))
-        replacements[pool.outputs] = [moved, *after]
-    nodes = (new for node in graph.nodes for new in replacements.get(node.outputs, [node]))
-    return Graph(graph.inputs, tuple(nodes), graph.outputs)
+    return rewrite(graph, {max_pool_primitive: _move_pool})

@@ -11,22 +11,23 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from rabbet.compiler.rewriting import Rewriter, rewrite
 from rabbet.core.graph import Graph, Node, Value
-from rabbet.core.primitive import Elementwise, identity
-from rabbet.core.simplify import simplify
+from rabbet.core.primitive import PRIMITIVES, Elementwise
 from rabbet.core.tensors import Tensor
-from rabbet.core.trace import Trace, tracing
 from rabbet.ops.creation import cast, zeros_like
 from rabbet.ops.elementwise import where
 from rabbet.ops.indexing import argsort, gather, scatter
 from rabbet.ops.reductions import cumsum
-from rabbet.ops.shapes import concatenate, reshape
+from rabbet.ops.shapes import broadcast_primitive, concatenate, reshape
 
 _Outside = enum.Enum("_Outside", "ZERO UNKNOWN")
 _ZERO = _Outside.ZERO
+_ADD, _SUBTRACT, _MULTIPLY = PRIMITIVES["add"], PRIMITIVES["subtract"], PRIMITIVES["multiply"]
+_MAXIMUM, _MINIMUM, _SUM = PRIMITIVES["maximum"], PRIMITIVES["minimum"], PRIMITIVES["reduce_sum"]
 
 
-class _Fact(NamedTuple):
+class _Sparsity(NamedTuple):
     """A value is computed from some scatters into zeros, and equals `outside` on other rows."""
 
     scatters: tuple[Node, ...]
@@ -39,52 +40,52 @@ def _scalar(value: Value | _Outside) -> float | None:
     return value.constant.item() if is_known else None  # type: ignore[union-attr]
 
 
-def _outside(op: str, operands: Sequence[Value | _Outside]) -> Value | _Outside:
+def _outside(op: Elementwise, operands: Sequence[Value | _Outside]) -> Value | _Outside:
     """Factors are taken to be finite, and divisors not to be zero."""
     first, last = operands[0], operands[-1]
-    if op in ("add", "subtract") and last is _ZERO:
+    if op in (_ADD, _SUBTRACT) and last is _ZERO:
         return first
-    if op == "add" and first is _ZERO:
+    if op is _ADD and first is _ZERO:
         return last
     limit = _scalar(last)
-    stays_zero = {
-        **dict.fromkeys(("negative", "cast", "abs", "sqrt", "divide", "multiply"), True),
-        "maximum": limit is not None and limit <= 0,
-        "minimum": limit is not None and limit >= 0,
-    }
-    is_zero = (first is _ZERO and stays_zero.get(op)) or (last is _ZERO and op == "multiply")
-    return _ZERO if is_zero else _Outside.UNKNOWN
+    is_slack = limit is not None and (
+        (op is _MAXIMUM and limit <= 0) or (op is _MINIMUM and limit >= 0)
+    )
+    if first is _ZERO and (op.keeps_zero or is_slack):
+        return _ZERO
+    return _ZERO if last is _ZERO and op is _MULTIPLY else _Outside.UNKNOWN
 
 
-def _facts(graph: Graph) -> dict[Value, _Fact]:
-    facts: dict[Value, _Fact] = {}
+def _sparsities(graph: Graph) -> dict[Value, _Sparsity]:
+    sparsities: dict[Value, _Sparsity] = {}
     zeros: set[Value] = set()
     for node in graph.nodes:
-        op, known = node.primitive.name, [facts[x] for x in node.inputs if x in facts]
-        if op == "broadcast_to" and _scalar(node.inputs[0]) == 0:
+        op, known = node.primitive, [sparsities[x] for x in node.inputs if x in sparsities]
+        if op is broadcast_primitive and _scalar(node.inputs[0]) == 0:
             zeros.add(node.outputs[0])
-        elif op == "scatter" and node.inputs[0] in zeros:
+        elif op is scatter and node.inputs[0] in zeros:
             if node.params == {"axis": 0, "add": True}:
-                facts[node.outputs[0]] = _Fact((node,), _ZERO, is_their_sum=True)
-        elif known and isinstance(node.primitive, Elementwise):
+                sparsities[node.outputs[0]] = _Sparsity((node,), _ZERO, is_their_sum=True)
+        elif known and isinstance(op, Elementwise):
             (out,) = node.outputs
-            if any(x.shape != out.shape for x in node.inputs if x in facts):
+            if any(x.shape != out.shape for x in node.inputs if x in sparsities):
                 continue
-            if op == "add" and [fact.is_their_sum for fact in known] == [True, True]:
-                facts[out] = _Fact(known[0].scatters + known[1].scatters, _ZERO, is_their_sum=True)
-            elif all(fact.scatters is known[0].scatters for fact in known):
-                operands = [facts[x].outside if x in facts else x for x in node.inputs]
-                facts[out] = _Fact(known[0].scatters, _outside(op, operands))
-    return facts
+            if op is _ADD and [sparsity.is_their_sum for sparsity in known] == [True, True]:
+                sparsities[out] = _Sparsity(
+                    known[0].scatters + known[1].scatters, _ZERO, is_their_sum=True
+                )
+            elif all(sparsity.scatters is known[0].scatters for sparsity in known):
+                operands = [sparsities[x].outside if x in sparsities else x for x in node.inputs]
+                sparsities[out] = _Sparsity(known[0].scatters, _outside(op, operands))
+    return sparsities
 
 
-class _Rows:
+class _UsedRows:
     """Values on the rows of some scatters. A row that is used again has the same values again."""
 
-    def __init__(self, graph: Graph, facts: dict[Value, _Fact], like: Value, trace: Trace) -> None:
-        self._facts, self._trace = facts, trace
-        self._makers = {node.outputs[0]: node for node in graph.nodes if node.outputs}
-        parts = [list(map(self.whole, node.inputs[1:])) for node in facts[like].scatters]
+    def __init__(self, rewriter: Rewriter, sparsities: dict[Value, _Sparsity], like: Value) -> None:
+        self._sparsities, self._rewriter = sparsities, rewriter
+        parts = [rewriter.inputs(node)[1:] for node in sparsities[like].scatters]
         positions = concatenate([reshape(p, -1) for p, _ in parts])
         updates = concatenate([reshape(u, (p.size, *like.shape[1:])) for p, u in parts])
 
@@ -98,60 +99,65 @@ class _Rows:
         self._shape = like.shape
         self.of = functools.cache(self._of)
 
-    def whole(self, value: Value) -> Tensor:
-        if value.constant is not None:
-            return Tensor.holding(value.constant)
-        return Tensor.standing_for(value, self._trace)
-
     def _of(self, value: Value) -> Tensor:
-        if value not in self._facts:
+        if value not in self._sparsities:
             has_rows = len(value.shape) == len(self._shape) and value.shape[0] > 1
-            return gather(self.whole(value), self.rows, axis=0) if has_rows else self.whole(value)
-        if self._facts[value].is_their_sum:
+            whole = self._rewriter.tensor(value)
+            return gather(whole, self.rows, axis=0) if has_rows else whole
+        if self._sparsities[value].is_their_sum:
             return self._sums
-        node = self._makers[value]
+        node = self._rewriter.producer(value)
+        assert node is not None
         return node.apply(list(map(self.of, node.inputs)))[0]
 
     def once_each(self, value: Value) -> Tensor:
         return where(self._is_first, self.of(value), 0)
 
 
-def _is_worth_it(fact: _Fact, table: Value) -> bool:
-    used = sum(math.prod(node.inputs[1].shape) for node in fact.scatters)
+def _is_worth_it(sparsity: _Sparsity, table: Value) -> bool:
+    used = sum(math.prod(node.inputs[1].shape) for node in sparsity.scatters)
     return 0 < 2 * used <= table.shape[0]
 
 
 def update_used_rows(graph: Graph, updates: int) -> Graph:
     """The first `updates` outputs overwrite the inputs at the same positions."""
-    facts = _facts(graph)
+    if not updates or scatter not in graph.primitives:
+        return graph
+    sparsities = _sparsities(graph)
     sparse = {
         i: new
         for i, (old, new) in enumerate(zip(graph.inputs[:updates], graph.outputs))
-        if new in facts and facts[new].outside is old and _is_worth_it(facts[new], old)
+        if new in sparsities
+        and sparsities[new].outside is old
+        and _is_worth_it(sparsities[new], old)
     }
     if not sparse:
         return graph
-    rewritten, outputs = {id(facts[new].scatters) for new in sparse.values()}, list(graph.outputs)
-    with tracing() as trace:
-        made: dict[int, _Rows] = {}
+    sparse_scatters = {id(sparsities[new].scatters) for new in sparse.values()}
+    made: dict[int, _UsedRows] = {}
 
-        def rows_for(value: Value) -> _Rows:
-            key = id(facts[value].scatters)
-            if key not in made:
-                made[key] = _Rows(graph, facts, value, trace)
-            return made[key]
+    def rows_for(rewriter: Rewriter, value: Value) -> _UsedRows:
+        key = id(sparsities[value].scatters)
+        if key not in made:
+            made[key] = _UsedRows(rewriter, sparsities, value)
+        return made[key]
 
-        for node in graph.nodes:
-            fact = facts.get(node.inputs[0]) if node.primitive.name == "reduce_sum" else None
-            is_sparse = fact and fact.outside is _ZERO and id(fact.scatters) in rewritten
-            if is_sparse and 0 in node.params["axes"]:  # A norm, for clipping.
-                (total,) = node.apply([rows_for(node.inputs[0]).once_each(node.inputs[0])])
-                node = Node(identity, (trace.value_of(total),), {}, node.outputs, node.layer)
-            trace.nodes.append(node)
+    def sum_over_rows(rewriter: Rewriter, node: Node) -> Sequence[Tensor] | None:
+        """For a norm, in clipping."""
+        (x,) = node.inputs
+        if x not in sparsities or sparsities[x].outside is not _ZERO:
+            return None
+        if id(sparsities[x].scatters) not in sparse_scatters or 0 not in node.params["axes"]:
+            return None
+        return node.apply([rows_for(rewriter, x).once_each(x)])
+
+    def write_rows(rewriter: Rewriter) -> dict[int, Tensor]:
         # Every read of a table comes before any write, so that the writes can be in place.
-        values = {i: rows_for(new).of(new) for i, new in sparse.items()}
+        values = {i: rows_for(rewriter, new).of(new) for i, new in sparse.items()}
+        tables = {}
         for i, new in sparse.items():
-            rows = rows_for(new)
-            table = scatter(rows.whole(graph.inputs[i]), rows.rows, values[i], axis=0, add=False)
-            outputs[i] = trace.value_of(table)
-    return simplify(Graph(graph.inputs, tuple(trace.nodes), tuple(outputs)))
+            table, rows = rewriter.tensor(graph.inputs[i]), rows_for(rewriter, new).rows
+            tables[i] = scatter(table, rows, values[i], axis=0, add=False)
+        return tables
+
+    return rewrite(graph, {_SUM: sum_over_rows}, write_rows)

@@ -6,11 +6,12 @@ from typing import Any
 import onnx
 from onnx import helper
 
+from rabbet.compiler.passes.decomposition import decompose
 from rabbet.core.context import context
 from rabbet.core.graph import Graph
 from rabbet.export.onnx.overlay import Varying, overlay
 from rabbet.export.onnx.sampling import Function, Input, sample
-from rabbet.export.onnx.translation import translate
+from rabbet.export.onnx.translation import RULES, translate
 from rabbet.export.onnx.writer import Term, Writer, describe
 
 DEFAULT_OPSET, _LOWEST_OPSET = 19, 16
@@ -44,7 +45,9 @@ def to_onnx(
     if opset not in range(_LOWEST_OPSET, (latest := onnx.defs.onnx_opset_version()) + 1):
         raise ValueError(f"opset_version must be from {_LOWEST_OPSET} to {latest}, not {opset!r}.")
     traces = sample(function, inputs)
-    graph, (_, cells, written) = overlay([traced.graph for traced in traces]), traces[0]
+    with context.using(has_free_sizes=any(None in x.shape for x in inputs)):
+        graphs = [decompose(t.graph, lambda node: node.primitive.name in RULES) for t in traces]
+    graph, (_, cells, written) = overlay(graphs), traces[0]
     names = _distinct([*(x.name for x in inputs), *name_outputs()])
     w = Writer.for_model(opset, names)
 

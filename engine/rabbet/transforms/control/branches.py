@@ -11,7 +11,6 @@ from rabbet.core.primitive import Control, Gradients
 from rabbet.core.tensors import Spec, Tensor
 from rabbet.core.trace import tracing
 from rabbet.ops.creation import tensor, zeros_like
-from rabbet.transforms.accumulation import no_gradient
 from rabbet.transforms.autodiff import pull_back_through, spread
 from rabbet.transforms.control.agreement import as_number, common_dtype, is_number
 from rabbet.transforms.control.parts import Parts, take_apart
@@ -83,12 +82,12 @@ def _switch_pullback(
 
     results = iter(switch(index, [functools.partial(backward, i) for i in range(len(graphs))]))
     sources = zip(layouts, itertools.compress(inputs, wanted))
-    return spread(
-        wanted, [parts.refilled(results).added_to(no_gradient(x)) for parts, x in sources]
-    )
+    return spread(wanted, [parts.refilled(results).total(x) for parts, x in sources])
 
 
-_switch = Control("switch", _switch_shape, pullback=_switch_pullback, run=as_one_op(_run_switch))
+switch_primitive = Control(
+    "switch", _switch_shape, pullback=_switch_pullback, run=as_one_op(_run_switch), selectors=1
+)
 
 
 def _choose(op: str, index: Tensor, branches: Sequence[Callable[..., Any]], operands: Any) -> Any:
@@ -119,7 +118,9 @@ def _choose(op: str, index: Tensor, branches: Sequence[Callable[..., Any]], oper
         trace.graph([*captured, *map(trace.first_read, cells)], own)
         for trace, own in zip(traces, outputs)
     )
-    chosen = _switch.bind([index, *captured, *(cell.read() for cell in cells)], {"graphs": graphs})
+    chosen = switch_primitive.bind(
+        [index, *captured, *(cell.read() for cell in cells)], {"graphs": graphs}
+    )
     for cell, value in zip(assigned, chosen[len(layout.tensors) :]):
         cell.write(value)
     columns = zip(chosen, zip(*leaves))

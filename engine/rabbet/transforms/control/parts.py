@@ -12,9 +12,10 @@ from typing import NamedTuple
 from rabbet.core.context import context
 from rabbet.core.graph import Node, Value
 from rabbet.core.tensors import Tensor
+from rabbet.ops.creation import zeros_like
 from rabbet.ops.indexing import scatter
-from rabbet.ops.shapes import reshape
-from rabbet.transforms.accumulation import Rows, add_rows
+from rabbet.ops.shapes import reshape, reshape_primitive
+from rabbet.transforms.accumulation import Rows, add_rows, is_sum, is_zeros
 
 
 class Parts(NamedTuple):
@@ -35,9 +36,10 @@ class Parts(NamedTuple):
         return Parts(whole, rows)
 
     def added_to(self, total: Tensor) -> Tensor:
-        if self.whole is not None:
-            total = self.whole if total.rows == () else total + self.whole
-        return add_rows(total, self.rows)
+        return add_rows(total if self.whole is None else total + self.whole, self.rows)
+
+    def total(self, like: Tensor) -> Tensor:
+        return add_rows(zeros_like(like) if self.whole is None else self.whole, self.rows)
 
 
 def _is_lookup(node: Node) -> bool:
@@ -46,28 +48,18 @@ def _is_lookup(node: Node) -> bool:
     return math.prod(node.inputs[2].shape) < math.prod(node.inputs[0].shape)
 
 
-def _is_zero(node: Node) -> bool:
-    constant = node.inputs[0].constant if node.primitive.name == "broadcast_to" else None
-    return constant is not None and not constant.any()
-
-
 def take_apart(grads: Sequence[Tensor]) -> list[Parts]:
     """The parts of gradients that the current trace has computed."""
     trace = context.trace
     assert trace is not None
-    makers = {node.outputs[0]: node for node in trace.nodes if node.outputs}
-
-    def as_tensor(value: Value) -> Tensor:
-        if value.constant is not None:
-            return Tensor.holding(value.constant)
-        return Tensor.standing_for(value, trace)
+    as_tensor = trace.tensor_for
 
     def parts_of(grad: Tensor) -> Parts:
         pending, seen = [trace.value_of(grad)], set[Value]()
         terms, rows = list[Value](), list[Rows]()
         while pending:
             value = pending.pop()
-            node = None if value in seen else makers.get(value)  # Each sum is opened only once.
+            node = None if value in seen else trace.producer(value)  # Each sum is opened only once.
             seen.add(value)
             if node is None:
                 terms.append(value)
@@ -76,11 +68,9 @@ def take_apart(grads: Sequence[Tensor]) -> list[Parts]:
                 axis = node.params["axis"]
                 rows.append(Rows(table.shape, as_tensor(values), as_tensor(positions), axis))
                 pending.append(table)
-            elif node.primitive.name == "reshape" or (
-                node.primitive.name == "add" and all(x.shape == value.shape for x in node.inputs)
-            ):
+            elif node.primitive is reshape_primitive or is_sum(node):
                 pending += node.inputs
-            elif not _is_zero(node):
+            elif not is_zeros(node):
                 terms.append(value)
         if not terms:
             return Parts(None, rows)

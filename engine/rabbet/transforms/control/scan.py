@@ -70,7 +70,7 @@ def _scan_pullback(
     return spread(wanted, pullback(grads))
 
 
-_scan = Control("scan", _scan_shape, pullback=_scan_pullback, run=as_one_op(_run_scan))
+scan_primitive = Control("scan", _scan_shape, pullback=_scan_pullback, run=as_one_op(_run_scan))
 
 
 def _hoist_fixed_work(body: Body) -> Body:
@@ -125,7 +125,7 @@ def scan_flat(
         results, pullback = linearize(loop, inputs, wanted, scan_flat)
         results = with_gradient(results, inputs, functools.partial(_spread_rule, pullback, wanted))
     else:
-        results = _scan.bind(inputs, loop._asdict())
+        results = scan_primitive.bind(inputs, loop._asdict())
     carry, outputs = body.finish(results)
     stacks.update(zip(fresh, outputs))
     return carry, [stacks[y] for y in graph.outputs[carried:]]

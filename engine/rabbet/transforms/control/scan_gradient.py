@@ -12,7 +12,6 @@ from rabbet.core.trace import Trace, tracing
 from rabbet.ops.creation import zeros_like
 from rabbet.ops.products import einsum, matmul_primitive
 from rabbet.ops.shapes import moveaxis, transpose_primitive
-from rabbet.transforms.accumulation import no_gradient
 from rabbet.transforms.control.parts import Parts, take_apart
 from rabbet.transforms.control.staging import Tensors, Turn
 from rabbet.transforms.tape import recording
@@ -74,11 +73,12 @@ class _WeightGradient(NamedTuple):
     rows: Parts
     factors: Sequence[Value]
 
-    def finish(self, total: Tensor, stacks: Iterator[Tensor]) -> Tensor:
+    def deferred(self, stacks: Iterator[Tensor]) -> Parts:
+        """What is left to add after the loop, from the next ones of `stacks`."""
         stacked = self.rows.refilled(stacks).rows
         rows = [r._replace(values=moveaxis(r.values, 0, r.axis)) for r in stacked]
         product = einsum("tbi,tbo->io", next(stacks), next(stacks)) if self.factors else None
-        return Parts(product, rows).added_to(total)
+        return Parts(product, rows)
 
 
 def _plan_gradients(trace: Trace, grads: Tensors, turns: int) -> list[_WeightGradient]:
@@ -159,14 +159,13 @@ class _Linearization:
         sequence_grads, deferred = _cut(ys, sum(self.wanted_sequences))
         is_wanted = [w for w, x in zip(self.wanted_carry, self.carry) if x.dtype in INEXACT]
         stacks = iter(deferred)
-        return [
-            *itertools.compress(flowing, is_wanted),
-            *sequence_grads,
-            *(
-                plan.finish(totals.pop(0) if i in summed else no_gradient(weights[i]), stacks)
-                for i, plan in enumerate(self.plans)
-            ),
-        ]
+        weight_grads = []
+        for i, plan in enumerate(self.plans):
+            rest = plan.deferred(stacks)
+            weight_grads.append(
+                rest.added_to(totals.pop(0)) if i in summed else rest.total(weights[i])
+            )
+        return [*itertools.compress(flowing, is_wanted), *sequence_grads, *weight_grads]
 
 
 def linearize(

@@ -63,7 +63,9 @@ def _while_pullback(
     return spread(wanted, pull_back_through(run, wanted, grads, inputs))
 
 
-_while = Control("while_loop", _while_shape, pullback=_while_pullback, run=as_one_op(_run_while))
+while_primitive = Control(
+    "while_loop", _while_shape, pullback=_while_pullback, run=as_one_op(_run_while), own_carries=2
+)
 
 
 def while_loop(
@@ -100,5 +102,5 @@ def while_loop(
         turns = math.inf if limit is None or limit.is_traced else float(limit)
         bound = math.ceil(max(turns, 0)) if turns <= _FEW_TURNS else None
         params = {"graphs": (traced.graph,), "carried": len(traced.carry), "bound": bound}
-        carry, _ = traced.finish(_while.bind([*traced.carry, *traced.fixed], params))
+        carry, _ = traced.finish(while_primitive.bind([*traced.carry, *traced.fixed], params))
     return state.build(carry[2:])

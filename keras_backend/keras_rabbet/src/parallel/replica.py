@@ -15,6 +15,7 @@ from rabbet import Tensor, distributed
 from rabbet.core.context import context
 from rabbet.ops.collectives import all_gather
 from rabbet.ops.indexing import scatter
+from rabbet.transforms.accumulation import traced_rows
 from rabbet.transforms.autodiff import with_gradient
 from rabbet_kernels.ir.dtypes import FLOATS
 from rabbet_kernels.ranks import Retry
@@ -78,17 +79,18 @@ class Replica:
             raise Retry(lacking)
 
     def _rows_needed(self, grad: Tensor) -> float:
-        if grad.rows is None:
+        if (found := traced_rows(grad)) is None:
             return math.inf
-        count = sum(positions.size for positions, _ in grad.rows)
+        count = sum(rows.positions.size for rows in found)
         # A power of two, so that a growing length seldom causes a retry.
         capacity = count and 1 << (count - 1).bit_length()
         return capacity if not count or capacity * distributed.size() < len(grad) else math.inf
 
     def _gathered_rows(self, grad: Tensor, capacity: int) -> Tensor:
-        pairs, shape = grad.rows or (), grad.shape[1:]
+        pairs = [(rows.positions, rows.values) for rows in traced_rows(grad) or ()]
+        shape = grad.shape[1:]
         spare = capacity - sum(positions.size for positions, _ in pairs)
-        pairs = (*pairs, (rabbet.zeros(spare, "int64"), rabbet.zeros((spare, *shape), grad.dtype)))
+        pairs.append((rabbet.zeros(spare, "int64"), rabbet.zeros((spare, *shape), grad.dtype)))
         positions = rabbet.concatenate([p.reshape(p.size) for p, _ in pairs])
         rows = rabbet.concatenate([rows.reshape((p.size, *shape)) for p, rows in pairs])
         positions, rows = all_gather(positions), all_gather(self._weighted(rows).astype(grad.dtype))
