@@ -18,6 +18,9 @@ class ProductAxis(NamedTuple):
     c_stride: int
 
 
+_NO_AXIS = ProductAxis(size=1, a_stride=0, b_stride=0, c_stride=0)
+
+
 class Product(NamedTuple):
     """c[batch, row, column] = the sum over depth of a[batch, row, depth] * b[batch, depth, column].
 
@@ -92,4 +95,7 @@ class Product(NamedTuple):
 
 def _merged(sizes: Shape, a: Shape, b: Shape, c: Shape) -> list[ProductAxis]:
     """As few axes as will do, and at least one."""
-    return [*map(ProductAxis._make, merge_axes(zip(sizes, a, b, c)))] or [ProductAxis(1, 0, 0, 0)]
+    axes: list[Shape] = [*zip(sizes, a, b, c)]
+    if len(axes) > 1:
+        axes = merge_axes(axes)
+    return [*map(ProductAxis._make, axes)] or [_NO_AXIS]

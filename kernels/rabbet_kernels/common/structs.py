@@ -20,8 +20,10 @@ class Struct:
     """A subclass lists its fields as annotations. They can be given only by name."""
 
     _fields: ClassVar[tuple[_Field, ...]]
+    _names: ClassVar[frozenset[str]]
 
     def __init_subclass__(cls) -> None:
+        cls._names = frozenset(cls.__annotations__)
         cls._fields = tuple(
             _Field(name, get_args(kind)[0], is_list=True)
             if get_origin(kind) is Sequence
@@ -30,7 +32,8 @@ class Struct:
         )
 
     def __init__(self, **values: Any) -> None:
-        if wrong := values.keys() ^ type(self).__annotations__.keys():
+        if values.keys() != self._names:
+            wrong = values.keys() ^ self._names
             raise TypeError(f"{type(self).__name__}: {sorted(wrong)} missing or unknown.")
         self.__dict__ = values
 
@@ -53,7 +56,7 @@ def _append(
 ) -> None:
     """Add the fields of `value` to `words`, and leave the items of its sequences in `lists`."""
     if type(value) is not kind:
-        raise TypeError(f"A kernel's arguments hold {value!r} in place of a {kind.__name__}.")
+        raise TypeError(f"A kernel's arguments hold {value!r} where {kind.__name__} belongs.")
     if isinstance(value, tuple):
         words += value
         return

@@ -4,6 +4,7 @@ The division follows from the shape alone, so sums do not depend on the number o
 """
 
 import math
+import operator
 
 from rabbet_kernels.common.expansion import ceil_div, combine_partials, without_broadcast
 from rabbet_kernels.cpu.launch import TASK_ELEMENTS, Launch, divide_work
@@ -45,6 +46,8 @@ def _cost(loop: Loop) -> int:
 def _split(sizes: list[int], reduced: list[int], cost: int) -> tuple[int, int]:
     """The axis that tasks divide, and the positions that each takes."""
     total, items = math.prod(sizes), math.prod(sizes[axis] for axis in reduced)
+    if total * cost <= TASK_ELEMENTS:
+        return 0, sizes[0]
     outermost = next((axis for axis, size in enumerate(sizes) if size > 1), 0)
     kept = [axis for axis in range(len(sizes)) if axis not in reduced]
     is_tall = outermost in reduced and items >= 4 * _MIN_PARTIAL_ITEMS
@@ -85,8 +88,10 @@ def _with_longer_rows(target: Target, loop: Loop) -> list[Step]:
     It is spread over a long row first or, if it is a total, folded from one afterwards.
     """
     views, size = (*loop.reads, *loop.writes), math.prod(loop.shape)
+    if size < 4 * TASK_ELEMENTS:
+        return []
     axes = merge_axes(zip(loop.shape, *(view.strides for view in views)))
-    if len(axes) < 2 or size < 4 * TASK_ELEMENTS:
+    if len(axes) < 2:
         return []
     (*outer, rows, columns), *strides = zip(*axes)
     times = _rows_to_join(rows, columns, any(result.reducer for result in loop.results))
@@ -157,15 +162,14 @@ def _launched(target: Target, loop: Loop) -> list[Step]:
             task_strides[i], totals = totals.size, partials
         before.append(Loop.fill(totals, reduction_identity(reducer, totals.dtype)))
 
-    def in_bytes(element_strides: Shape | list[int]) -> list[int]:
-        return [stride * ITEMSIZE[view.dtype] for stride, view in zip(element_strides, views)]
+    itemsizes = [ITEMSIZE[view.dtype] for view in views]
 
     args = LoopArgs(
         sizes=sizes,
         split_axis=split_axis,
         chunk=chunk,
-        task_strides=in_bytes(task_strides),
-        outer_strides=[stride for outer in strides[:-2] for stride in in_bytes(outer)],
+        task_strides=[*map(operator.mul, task_strides, itemsizes)],
+        outer_strides=[n for outer in strides[:-2] for n in map(operator.mul, outer, itemsizes)],
         row_strides=strides[-2],
         column_strides=strides[-1],
     )

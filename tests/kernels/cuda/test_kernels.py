@@ -21,10 +21,11 @@ from rabbet_kernels.reference import linalg
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("gpu")]
 
 
-def test_whatever_has_a_c_kernel_has_a_cuda_one():
-    cuda = devices.gpu(0).kernels
-    for op, (dtypes, _) in devices.cpu().kernels.items():
-        assert op in cuda, op
+def test_the_cpu_and_the_gpu_have_kernels_for_the_same_primitives():
+    cpu, cuda = devices.cpu().kernels, devices.gpu(0).kernels
+    # Only the second derivative of max pooling is left to NumPy on a CPU.
+    assert set(cuda) == {*cpu, "max_pool_pick"} and "max_pool_pick" not in cpu
+    for op, (dtypes, _) in cpu.items():
         assert set(dtypes) <= set(cuda[op][0]), op
 
 

@@ -50,7 +50,7 @@ OUT_OF_LINE int next_pass(const PoolArgs *g, PoolWalk *w, PoolPass *pass) {
         for (; c + 16 / sizeof(T) <= (length); c += 16 / sizeof(T)) { typedef ShortVector V; __VA_ARGS__; } \
         for (; c < (length); c++) { typedef Single V; __VA_ARGS__; }            \
     } while (0)
-#define AT(pointer) (*(V *)((pointer) + c))
+#define HERE(pointer) (*(V *)((pointer) + c))
 #define CHOOSE(mask, a, b) ((V)(((mask) & (__typeof__(mask))(a)) | (~(mask) & (__typeof__(mask))(b))))
 
 /* Runs a statement wherever a tap of `row` meets the input, with the offsets `in` and `out`. */
@@ -75,7 +75,7 @@ OUT_OF_LINE int next_pass(const PoolArgs *g, PoolWalk *w, PoolPass *pass) {
     KERNEL(name, PoolArgs) { return name##_rows(args, operands, task), 0; }             \
     static void name##_rows(const PoolArgs *g, char *const *operands, i64 task)
 
-OUT_OF_LINE void fill_row(T *to, i64 length, T value) { EACH_STRETCH(length, AT(to) = value - (V){0}); }
+OUT_OF_LINE void fill_row(T *to, i64 length, T value) { EACH_STRETCH(length, HERE(to) = value - (V){0}); }
 
 static void clear_images(const PoolArgs *g, T *dx, i64 task) {
     const i64 rows = g->depth.output * g->height.output, first = task * g->rows_per_task;
@@ -97,7 +97,7 @@ OUT_OF_LINE void divide_by_cells(const PoolArgs *g, i64 row, T *to, const T *fro
         const Span *s = &g->width; /* Whole windows come in one run. */
         end = along < s->size ? first + 1 : least((s->input + s->low - s->size) / s->stride + 1, s->output);
         const T divisor = across * along;
-        EACH_STRETCH((end - first) * g->channels, AT(to + offset) = AT(from + offset) / divisor);
+        EACH_STRETCH((end - first) * g->channels, HERE(to + offset) = HERE(from + offset) / divisor);
     }
 }
 
@@ -105,7 +105,7 @@ POOL_KERNEL(average_pool) {
     EACH_ROW {
         T *x = OPERAND(0), *y = ROW_OF(1);
         fill_row(y, row_length(g), 0);
-        EACH_TAP(AT(y + out) += AT(x + in));
+        EACH_TAP(HERE(y + out) += HERE(x + in));
         divide_by_cells(g, row, y, y);
     }
 }
@@ -115,7 +115,7 @@ POOL_KERNEL(average_pool_grad) {
     clear_images(g, dx, task);
     EACH_ROW {
         divide_by_cells(g, row, share, ROW_OF(0));
-        EACH_TAP(AT(dx + in) += AT(share + out));
+        EACH_TAP(HERE(dx + in) += HERE(share + out));
     }
 }
 
@@ -123,8 +123,8 @@ POOL_KERNEL(max_pool) {
     EACH_ROW {
         T *x = OPERAND(0), *y = ROW_OF(1);
         fill_row(y, row_length(g), -__builtin_inf());
-        EACH_TAP(V v = AT(x + in), best = AT(y + out);
-                 AT(y + out) = CHOOSE((v > best) | (v != v), v, best));
+        EACH_TAP(V v = HERE(x + in), best = HERE(y + out);
+                 HERE(y + out) = CHOOSE((v > best) | (v != v), v, best));
     }
 }
 
@@ -135,9 +135,9 @@ POOL_KERNEL(max_pool_grad) {
     EACH_ROW {
         T *y = ROW_OF(2);
         __builtin_memcpy(left, ROW_OF(0), row_length(g) * sizeof(T));
-        EACH_TAP(V v = AT(x + in), grad = AT(left + out);
-                 __auto_type wins = (v == AT(y + out)) | (v != v);
-                 AT(dx + in) += CHOOSE(wins, grad, (V){0});
-                 AT(left + out) = CHOOSE(wins, (V){0}, grad));
+        EACH_TAP(V v = HERE(x + in), grad = HERE(left + out);
+                 __auto_type wins = (v == HERE(y + out)) | (v != v);
+                 HERE(dx + in) += CHOOSE(wins, grad, (V){0});
+                 HERE(left + out) = CHOOSE(wins, (V){0}, grad));
     }
 }

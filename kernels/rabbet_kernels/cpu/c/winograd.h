@@ -11,7 +11,7 @@
 #pragma once
 #include "microkernel.h"
 
-#define VECTOR_AT(pointer) (*(Vector *)(pointer))
+#define AT(pointer) (*(Vector *)(pointer))
 
 #define OUTLIER_EXPONENT 13 /* From 8,192 on, which takes in the no-data value -9999. */
 
@@ -86,15 +86,15 @@ OUT_OF_LINE i64 transform_inputs(const WinogradGeometry *s, T *x, i64 first, i64
             Vector d[4][4];
             UNROLL for (int i = 0; i < 4; i++) {
                 T **p = pixels + 4 * i;
-                const Vector a = VECTOR_AT(p[0] + c), b = VECTOR_AT(p[1] + c), e = VECTOR_AT(p[2] + c), f = VECTOR_AT(p[3] + c);
+                const Vector a = AT(p[0] + c), b = AT(p[1] + c), e = AT(p[2] + c), f = AT(p[3] + c);
                 if (i >= 2) prefetch_below(p[2] + c, s->x), prefetch_below(p[3] + c, s->x);
                 marks |= outliers(a), marks |= outliers(b), marks |= outliers(e), marks |= outliers(f);
                 d[i][0] = a - e, d[i][1] = b + e, d[i][2] = e - b, d[i][3] = b - f;
             }
             UNROLL for (int j = 0; j < 4; j++) {
                 T *to = planes + j * plane + c;
-                VECTOR_AT(to) = d[0][j] - d[2][j], VECTOR_AT(to + 4 * plane) = d[1][j] + d[2][j];
-                VECTOR_AT(to + 8 * plane) = d[2][j] - d[1][j], VECTOR_AT(to + 12 * plane) = d[1][j] - d[3][j];
+                AT(to) = d[0][j] - d[2][j], AT(to + 4 * plane) = d[1][j] + d[2][j];
+                AT(to + 8 * plane) = d[2][j] - d[1][j], AT(to + 12 * plane) = d[1][j] - d[3][j];
             }
         }
         spoiled |= (i64)any_marked(marks) << tile;
@@ -153,13 +153,13 @@ OUT_OF_LINE void find_pairs(const WinogradGeometry *s, T *x, T *y, i64 first, i6
             find_pixels(&output, 1, y, s->y, to, 0);
             find_pixels(&input, 1, x, s->x, (Corner){to.image, to.row + tap / 3 - s->top, to.column + tap % 3 - s->left}, 0);
             if (!input || !output) continue;
-            EACH_VECTOR(c, s->x.channels) VECTOR_AT(inputs + c) = VECTOR_AT(input + c);
+            EACH_VECTOR(c, s->x.channels) AT(inputs + c) = AT(input + c);
             pairs->outputs[pairs->count++] = output, inputs += s->x.channels;
         }
 }
 
 OUT_OF_LINE void copy_panel_row(const WinogradGeometry *s, i64 panel, T *to, const T *filters) {
-    for (int v = 0; v < s->panel_width / LANES; v++) VECTOR_AT(to + v * LANES) = VECTOR_AT(filters + filter_at(s, panel, v));
+    for (int v = 0; v < s->panel_width / LANES; v++) AT(to + v * LANES) = AT(filters + filter_at(s, panel, v));
 }
 
 INLINE i64 all_tiles(i64 count) { return ((i64)1 << count) - 1; }

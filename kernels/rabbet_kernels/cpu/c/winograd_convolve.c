@@ -27,13 +27,13 @@ KERNEL(winograd_transform_kernel, WinogradConvolveArgs) {
             T *to = (T *)operands[1] + task * 16 * plane + c * s->panel_width + v * LANES;
             Vector g[3][4], taps[9];
             UNROLL for (int i = 0; i < 3; i++, from += args->row_stride) {
-                const Vector a = VECTOR_AT(from), b = VECTOR_AT(from + args->column_stride), e = VECTOR_AT(from + 2 * args->column_stride);
+                const Vector a = AT(from), b = AT(from + args->column_stride), e = AT(from + 2 * args->column_stride);
                 taps[3 * i] = a, taps[3 * i + 1] = b, taps[3 * i + 2] = e;
                 g[i][0] = a, g[i][1] = (a + e + b) / 2, g[i][2] = (a + e - b) / 2, g[i][3] = e;
             }
             UNROLL for (int j = 0; j < 4; j++, to += plane) {
-                VECTOR_AT(to) = g[0][j], VECTOR_AT(to + 4 * plane) = (g[0][j] + g[2][j] + g[1][j]) / 2;
-                VECTOR_AT(to + 8 * plane) = (g[0][j] + g[2][j] - g[1][j]) / 2, VECTOR_AT(to + 12 * plane) = g[2][j];
+                AT(to) = g[0][j], AT(to + 4 * plane) = (g[0][j] + g[2][j] + g[1][j]) / 2;
+                AT(to + 8 * plane) = (g[0][j] + g[2][j] - g[1][j]) / 2, AT(to + 12 * plane) = g[2][j];
             }
             marks |= uneven_taps(taps);
         }
@@ -50,14 +50,14 @@ OUT_OF_LINE void restore_outputs(const WinogradGeometry *s, T *y, i64 first, i64
             const T *from = planes + v * LANES;
             Vector m[4][2];
             UNROLL for (int i = 0; i < 4; i++, from += 4 * plane) {
-                const Vector b = VECTOR_AT(from + plane), e = VECTOR_AT(from + 2 * plane);
-                m[i][0] = VECTOR_AT(from) + (b + e), m[i][1] = (b - e) - VECTOR_AT(from + 3 * plane);
+                const Vector b = AT(from + plane), e = AT(from + 2 * plane);
+                m[i][0] = AT(from) + (b + e), m[i][1] = (b - e) - AT(from + 3 * plane);
             }
             const i64 filter = filter_at(s, panel, v);
             UNROLL for (int i = 0; i < 4; i++) prefetch_below(pixels[i] + filter, s->y);
             UNROLL for (int j = 0; j < 2; j++) {
-                VECTOR_AT(pixels[j] + filter) = m[0][j] + (m[1][j] + m[2][j]);
-                VECTOR_AT(pixels[2 + j] + filter) = (m[1][j] - m[2][j]) - m[3][j];
+                AT(pixels[j] + filter) = m[0][j] + (m[1][j] + m[2][j]);
+                AT(pixels[2 + j] + filter) = (m[1][j] - m[2][j]) - m[3][j];
             }
         }
     }
@@ -80,7 +80,8 @@ OUT_OF_LINE void convolve_directly(const WinogradConvolveArgs *args, T *x, const
         for (i64 panel = 0; panel < s->panels; panel++) {
             const T *from = kernel + tap / 3 * args->row_stride + tap % 3 * args->column_stride;
             for (i64 c = 0; c < channels; c++) copy_panel_row(s, panel, weights + c * width, from + c * args->channel_stride);
-            multiply_plane(&(PlaneProduct){inputs, weights, products, channels, 1, channels, width}, pairs.count, vectors_in(s, panel));
+            const PlaneProduct p = {inputs, weights, products, channels, 1, channels, width};
+            multiply_plane(&p, pairs.count, vectors_in(s, panel));
             for (int v = 0; v < vectors_in(s, panel); v++) {
                 /* A last vector that overlaps adds only the lanes that are its own. */
                 const i64 filter = panel * width + v * LANES, shared = filter - filter_at(s, panel, v);

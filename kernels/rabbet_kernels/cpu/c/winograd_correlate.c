@@ -13,14 +13,14 @@ OUT_OF_LINE int transform_gradients(const WinogradGeometry *s, T *dy, i64 first,
             const i64 filter = filter_at(s, panel, v);
             UNROLL for (int i = 0; i < 4; i++) prefetch_below(pixels[i] + filter, s->y);
             UNROLL for (int i = 0; i < 2; i++) {
-                const Vector a = VECTOR_AT(pixels[2 * i] + filter), b = VECTOR_AT(pixels[2 * i + 1] + filter);
+                const Vector a = AT(pixels[2 * i] + filter), b = AT(pixels[2 * i + 1] + filter);
                 marks |= outliers(a), marks |= outliers(b);
                 m[i][0] = a, m[i][1] = a + b, m[i][2] = a - b, m[i][3] = -b;
             }
             UNROLL for (int j = 0; j < 4; j++) {
                 T *to = planes + j * plane + v * LANES;
-                VECTOR_AT(to) = m[0][j], VECTOR_AT(to + 4 * plane) = m[0][j] + m[1][j];
-                VECTOR_AT(to + 8 * plane) = m[0][j] - m[1][j], VECTOR_AT(to + 12 * plane) = -m[1][j];
+                AT(to) = m[0][j], AT(to + 4 * plane) = m[0][j] + m[1][j];
+                AT(to + 8 * plane) = m[0][j] - m[1][j], AT(to + 12 * plane) = -m[1][j];
             }
         }
     }
@@ -99,16 +99,16 @@ KERNEL(winograd_restore_kernel, WinogradCorrelateArgs) {
                     Vector u[4] = {0};
                     for (i64 part = 0; part < parts; part++)
                         if (!is_direct[part * s->panels])
-                            UNROLL for (int j = 0; j < 4; j++) u[j] += VECTOR_AT(from + (part * s->panels * 16 + 4 * i + j) * plane);
+                            UNROLL for (int j = 0; j < 4; j++) u[j] += AT(from + (part * s->panels * 16 + 4 * i + j) * plane);
                     g[i][0] = u[0] + (u[1] + u[2]) / 2, g[i][1] = (u[1] - u[2]) / 2, g[i][2] = (u[1] + u[2]) / 2 + u[3];
                 }
                 for (int j = 0; j < 3; j++) {
-                    VECTOR_AT(to + j * tap) = g[0][j] + (g[1][j] + g[2][j]) / 2, VECTOR_AT(to + (3 + j) * tap) = (g[1][j] - g[2][j]) / 2;
-                    VECTOR_AT(to + (6 + j) * tap) = (g[1][j] + g[2][j]) / 2 + g[3][j];
+                    AT(to + j * tap) = g[0][j] + (g[1][j] + g[2][j]) / 2, AT(to + (3 + j) * tap) = (g[1][j] - g[2][j]) / 2;
+                    AT(to + (6 + j) * tap) = (g[1][j] + g[2][j]) / 2 + g[3][j];
                 }
                 for (i64 part = 0; part < parts; part++)
                     for (int i = 0; is_direct[part * s->panels] && i < 9; i++)
-                        VECTOR_AT(to + i * tap) += VECTOR_AT(from + (part * s->panels * 16 + i) * plane);
+                        AT(to + i * tap) += AT(from + (part * s->panels * 16 + i) * plane);
             }
     return 0;
 }

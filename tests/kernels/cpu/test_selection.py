@@ -1,0 +1,113 @@
+"""Kernels are chosen, and their sources written, from a target alone."""
+
+import dataclasses
+import subprocess
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import rabbet
+from helpers import assert_close, normal
+from rabbet import nn, selfcheck
+from rabbet.compiler.pipeline import compile_graph
+from rabbet.runtime import devices
+from rabbet_kernels.cpu import indexing
+from rabbet_kernels.cpu.device import CpuDevice
+from rabbet_kernels.cpu.launch import Launch
+from rabbet_kernels.cpu.library import library_source
+from rabbet_kernels.cpu.target import Target
+from rabbet_kernels.cpu.toolchain import SOURCES, Toolchain
+from rabbet_kernels.errors import DeviceError
+from rabbet_kernels.ir.plan import walk
+
+SSE2 = Target(vector_bytes=16, vector_registers=16, threads=1)
+AVX512 = Target(vector_bytes=64, vector_registers=32, threads=8)
+
+
+def launches(target, function, *args):
+    graph = rabbet.jit(function).graph(*args)
+    with mock.patch.object(subprocess, "run", side_effect=AssertionError("a compiler was run")):
+        plan = compile_graph(graph, 0, 0, CpuDevice(target=target))
+    return [step for step in walk(plan.steps) if isinstance(step, Launch)]
+
+
+def hand_written(target, function, *shapes):
+    found = launches(target, function, *(np.zeros(shape, "float32") for shape in shapes))
+    return [launch for launch in found if not launch.kernel.source.is_combinable]
+
+
+def matmul(a, b):
+    return a @ b
+
+
+@pytest.mark.parametrize("target", [SSE2, AVX512])
+@pytest.mark.parametrize(
+    ("function", "shapes", "kernel"),
+    [
+        (matmul, [(64, 300), (300, 500)], "contract"),
+        (matmul, [(2, 300), (300, 500)], "sum_of_rows"),
+        (lambda a, b: a @ b.T, [(2, 300), (500, 300)], "dot_products"),
+        (matmul, [(500, 300), (300, 1)], "dot_products"),
+        (matmul, [(5000, 300), (300, 3)], "few_columns"),
+        (nn.conv, [(2, 32, 32, 32), (3, 3, 32, 32)], "winograd_convolve"),
+        (nn.conv, [(2, 32, 32, 8), (3, 3, 8, 32)], "contract"),
+        (nn.conv, [(4, 32, 32, 32), (3, 3, 32, 2)], "few_columns"),
+        (nn.depthwise_conv, [(2, 32, 32, 32), (3, 3, 32, 1)], "depthwise"),
+    ],
+)
+def test_the_shapes_choose_the_kernel(target, function, shapes, kernel):
+    assert hand_written(target, function, *shapes)[-1].kernel.name == kernel
+
+
+def test_vectors_lie_along_the_depth_only_if_a_run_fills_one():
+    shapes = (8, 64, 64, 3), (5, 3, 3, 2)  # A row of taps is 36 bytes.
+    names = [hand_written(target, nn.conv, *shapes)[-1].kernel.name for target in (SSE2, AVX512)]
+    assert names == ["few_columns", "contract"]
+
+
+def test_threads_and_caches_change_the_tasks_but_not_the_source():
+    targets = SSE2, SSE2._replace(threads=8), SSE2._replace(l2_bytes=128 << 10)
+    alone, shared, cramped = (hand_written(t, matmul, (96, 128), (128, 256))[0] for t in targets)
+    assert alone.tasks == 1 < min(shared.tasks, cramped.tasks)
+    assert alone.kernel == shared.kernel == cramped.kernel
+
+
+def test_a_source_does_not_depend_on_the_shapes():
+    found = [hand_written(SSE2, matmul, (5000, 300), (300, n))[0].kernel for n in (2, 3, 4)]
+    assert len(set(found)) == 1
+
+
+@pytest.mark.parametrize("l1_bytes", [4 << 10, 1 << 20])
+def test_products_are_right_for_caches_of_any_size(l1_bytes):
+    target = devices.cpu().target._replace(l1_bytes=l1_bytes, l2_bytes=16 * l1_bytes)
+    device, (a, b) = CpuDevice(target=target), (normal(100, 391), normal(391, 700))
+    with mock.patch.object(devices, "cpu", lambda: device):
+        results = rabbet.jit(lambda a, b: (a @ b, a[:2] @ b), executor="c")(a, b)
+    expected = a.astype("float64") @ b
+    assert_close(results, (expected, expected[:2]), 1e-5)
+
+
+def test_a_kernel_refuses_the_arguments_of_another():
+    args = indexing.CheckIndexArgs(count=1, size=1, lowest=0)
+    with pytest.raises(TypeError, match="random_bits takes RandomBitsArgs"):
+        indexing.RANDOM.launch(SSE2, "random_bits", "uint32", (), (), args)
+
+    kernels = {**indexing.INDEXING.kernels, "cumsum": indexing.LookupArgs}
+    mistaken = dataclasses.replace(indexing.INDEXING, kernels=kernels)
+    with pytest.raises(DeviceError, match=r"conflicting types for .cumsum_task"):
+        Toolchain().run(["-fsyntax-only"], library_source(mistaken, SSE2, "float32").text)
+
+
+def test_the_sources_for_one_element_type_compile_as_one_file():
+    sources = {library_source(indexing.RANDOM, SSE2, "float32"): None}
+    for probe in selfcheck.PROBES.values():
+        function, inputs = selfcheck.prepare(probe)
+        found = (launch.kernel.source for launch in launches(SSE2, function, *inputs))
+        sources.update(dict.fromkeys(s for s in found if s.text.startswith("#define T float\n")))
+    text = "\n".join(source.text for source in sources)
+    unused = {path.name for path in SOURCES.glob("*.c") if f'"{path.name}"' not in text}
+    assert unused == {"runtime.c"}
+    toolchain = Toolchain()
+    toolchain.command.remove("-w")  # Redefining a macro is only a warning.
+    toolchain.run(["-fsyntax-only", "-Werror", "-Wno-psabi"], text)
