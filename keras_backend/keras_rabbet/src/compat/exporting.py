@@ -12,7 +12,6 @@ import rabbet
 from keras_rabbet.src.base.conversion import convert_to_tensor, plain
 from keras_rabbet.src.base.files import replacing
 from keras_rabbet.src.compat.patching import Method
-from rabbet.export.onnx.sampling import Input
 
 _KERAS_FORMATS = ("tf_saved_model", "xla_saved_model", "openvino", "litert", "torch")
 
@@ -22,9 +21,9 @@ def _name(given: str | None, path: tuple[Any, ...], kind: str, position: int) ->
     return given or "_".join(keys) or f"{kind}_{position}"
 
 
-def _input(position: int, path: tuple[Any, ...], x: Any) -> Input:
+def _describe(position: int, path: tuple[Any, ...], x: Any) -> tuple[str, tuple[Any, ...], str]:
     spec = make_input_spec(rabbet.tensor(x) if hasattr(x, "__array_interface__") else x)
-    return Input(_name(spec.name, path, "input", position), tuple(spec.shape), spec.dtype)
+    return _name(spec.name, path, "input", position), tuple(spec.shape), spec.dtype
 
 
 def _export(
@@ -47,10 +46,11 @@ def _export(
     if not importlib.util.find_spec("onnx"):
         raise ImportError("Export needs the onnx package. Install `keras-rabbet[onnx]`.")
     from rabbet.export.onnx.model import DEFAULT_OPSET, to_onnx
+    from rabbet.export.onnx.sampling import Input
 
     signature = plain(get_input_signature(model) if input_signature is None else input_signature)
     signature = signature if isinstance(signature, list | tuple) else [signature]
-    inputs = [_input(i, *found) for i, found in enumerate(tree.flatten_with_path(signature))]
+    inputs = [Input(*_describe(i, *x)) for i, x in enumerate(tree.flatten_with_path(signature))]
     declared = getattr(model, "inputs", None) or ()
     if len(signature) == len(declared) > 1:  # Listed one by one, they are still one argument.
         signature = [signature]

@@ -1,16 +1,15 @@
 """What a patch is, and how it is applied."""
 
-import pkgutil
+import functools
+import importlib
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 Method = Callable[..., Any]
 
 
-@dataclass(frozen=True)
-class Patch:
+class Patch(NamedTuple):
     target: str  # "module:name", or "module:Class.name".
     wrapper: Callable[[Any], Any]  # Is given the target, and returns what takes its place.
     reason: str
@@ -20,8 +19,8 @@ class Patch:
     def locate(self) -> tuple[Any, str]:
         """The module or class that has the target, and its name there."""
         module, path = self.target.split(":")
-        classes, _, name = path.rpartition(".")
-        owner = pkgutil.resolve_name(f"{module}:{classes}")
+        *classes, name = path.split(".")
+        owner = functools.reduce(getattr, classes, importlib.import_module(module))
         if name not in dir(owner):  # `hasattr` would find a `__call__` on any class.
             raise AttributeError(f"{owner.__name__} has no attribute {name!r}")
         return owner, name
