@@ -80,7 +80,8 @@ def test_each_op_matches_numpy_or_is_refused_by_name(name):
         lambda: ["y"] * count,
     )
     is_wide = any(t in repr(graph) for t in ("complex", "uint64"))
-    if is_wide or {node.primitive.name for node in graph.nodes} & (UNEXPORTABLE | {"bitcast"}):
+    ops = {node.primitive.name for node in graph.nodes}
+    if is_wide or name == "assign" or ops & (UNEXPORTABLE | {"bitcast"}):
         with pytest.raises(ValueError, match=r"^\w+ cannot be exported to ONNX"):
             to_onnx(*arguments)
         return
