@@ -16,10 +16,10 @@ from typing import Any, NamedTuple, NoReturn
 from rabbet.core.sizes import Hint, Size
 from rabbet.core.tensors import Spec, Tensor
 from rabbet.core.trace import tracing
-from rabbet.inference.trial import MAX_COST, Choice, TooCostlyError, Trial
+from rabbet.inference.trial import MAX_COST, SizeChoice, TooCostlyError, Trial
 
 # An input's shape, with None for each unknown size, and its dtype.
-Input = tuple[Sequence[int | None], str]
+PartialSpec = tuple[Sequence[int | None], str]
 Sizes = tuple[int, ...]
 
 # To start from. The later ones serve a function that refuses the first and leaves no hint.
@@ -54,7 +54,9 @@ class _Outcome(NamedTuple):
 
 
 class _Search:
-    def __init__(self, function: Callable[..., Any], inputs: Sequence[Input], may_guess: bool):
+    def __init__(
+        self, function: Callable[..., Any], inputs: Sequence[PartialSpec], may_guess: bool
+    ):
         self._function, self._inputs, self._may_guess = function, inputs, may_guess
         # Each unknown size, as (input, axis).
         self._places = [
@@ -63,7 +65,7 @@ class _Search:
             for axis, n in enumerate(shape)
             if n is None
         ]
-        self._tried: dict[Choice, _Outcome] = {}
+        self._tried: dict[SizeChoice, _Outcome] = {}
         self._accepted: list[_Outcome] = []
 
     def run(self) -> list[Any]:
@@ -82,7 +84,7 @@ class _Search:
             self._refuse()
         return [outcome.result for outcome in self._accepted]
 
-    def _trace(self, choice: Choice, is_watched: bool) -> _Outcome:
+    def _trace(self, choice: SizeChoice, is_watched: bool) -> _Outcome:
         trial: Any
         with tracing(is_replayed=False, kind=Trial) as trial:
             trial.choice, trial.may_guess = choice, self._may_guess
@@ -99,7 +101,7 @@ class _Search:
             except Exception as error:
                 return _Outcome(trial, None, error)
 
-    def _try(self, choice: Choice) -> _Outcome:
+    def _try(self, choice: SizeChoice) -> _Outcome:
         if choice not in self._tried:
             # The first result gives the dtypes, so it needs plain integers, which promote weakly.
             outcome = None if self._accepted else self._trace(choice, is_watched=False)
@@ -112,7 +114,7 @@ class _Search:
                 self._accepted.append(outcome)
         return self._tried[choice]
 
-    def _reach(self, choice: Choice, repairs: int) -> _Outcome | None:
+    def _reach(self, choice: SizeChoice, repairs: int) -> _Outcome | None:
         """Try `choice` and, while it is refused, turn one of the last things that were asked."""
         queue = [(0, 0, choice)]
         while queue and repairs >= 0:
@@ -133,7 +135,7 @@ class _Search:
     def start(self) -> _Outcome:
         """The first choice that the function accepts."""
         count = len(self._places)
-        if found := self._reach(Choice((_STAND_INS[0],) * count), _MAX_REPAIRS):
+        if found := self._reach(SizeChoice((_STAND_INS[0],) * count), _MAX_REPAIRS):
             return found
         refused = next(iter(self._tried.values()))
         if isinstance(refused.error, _BUGS):
@@ -142,7 +144,7 @@ class _Search:
         for i, size in enumerate([*_STAND_INS[1:], *itertools.islice(dict.fromkeys(named), 8)]):
             is_affordable = size <= min(_STAND_INS[0] * self._room(refused), _MAX_SIZE)
             repairs = _MAX_REPAIRS if i < 2 else 0
-            if is_affordable and (found := self._reach(Choice((size,) * count), repairs)):
+            if is_affordable and (found := self._reach(SizeChoice((size,) * count), repairs)):
                 return found
         self._refuse()
 
@@ -171,7 +173,7 @@ class _Search:
         near, fills = start.sizes, start.trial.choice.fills
         if 0 in goal or goal == near:
             return
-        found = self._reach(Choice(goal, fills), repairs)
+        found = self._reach(SizeChoice(goal, fills), repairs)
         if not repairs or (
             found and any((n - a) * (b - a) > 0 for n, a, b in zip(found.sizes, near, goal))
         ):
@@ -180,10 +182,10 @@ class _Search:
         for _ in range(_MAX_BISECTIONS):
             middle = tuple(round(math.sqrt(a * b)) for a, b in zip(near, goal))
             near, goal = (
-                (near, middle) if self._try(Choice(middle, fills)).error else (middle, goal)
+                (near, middle) if self._try(SizeChoice(middle, fills)).error else (middle, goal)
             )
 
-    def _questions(self) -> Iterator[Choice]:
+    def _questions(self) -> Iterator[SizeChoice]:
         """The other side of all that the accepted trials asked, including those still to come."""
         asked: set[Hashable] = set()
         for outcome in self._accepted:
@@ -197,7 +199,7 @@ class _Search:
                     asked.add(choice.fills)
                     yield choice
 
-    def _moves(self, outcome: _Outcome, hint: Hint) -> Iterator[Choice]:
+    def _moves(self, outcome: _Outcome, hint: Hint) -> Iterator[SizeChoice]:
         """Choices that meet a hint if its size is an unknown plus, or times, a constant."""
         sizes, room = outcome.sizes, self._room(outcome)
         for i in sorted(hint.unknowns, reverse=True):
@@ -224,7 +226,7 @@ class _Search:
 
 def results_of(
     function: Callable[[list[Tensor]], Any],
-    inputs: Sequence[Input],
+    inputs: Sequence[PartialSpec],
     *,
     may_guess: bool,
     just_one: bool,

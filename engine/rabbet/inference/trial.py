@@ -19,7 +19,7 @@ MAX_COST = 1 << 22  # The most elements that a stand-in may cause an array to ha
 _SMALL = 12  # Stand-ins up to this are not to blame for a large array.
 
 
-class Choice(NamedTuple):
+class SizeChoice(NamedTuple):
     """A number for each unknown size, and what to answer some requests for values with."""
 
     sizes: tuple[int, ...]
@@ -33,7 +33,7 @@ class TooCostlyError(Exception):
 class Trial(Trace):
     """A trace that is never run. It keeps track of which sizes came from unknown ones."""
 
-    choice: Choice
+    choice: SizeChoice
     may_guess = False
     max_nodes: float = math.inf
 
@@ -61,7 +61,7 @@ class Trial(Trace):
             self.guesses[tensor] = np.tile(values, count // values.size + 1)[:count].reshape(shape)
         return self.guesses.get(tensor)
 
-    def other_answers(self) -> Iterator[Choice]:
+    def other_answers(self) -> Iterator[SizeChoice]:
         """This choice with one request for values answered otherwise, the latest request first."""
         for request, values in reversed(list(enumerate(self.guesses.values()))):
             earlier = tuple(pair for pair in self.choice.fills if pair[0] < request)

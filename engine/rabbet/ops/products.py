@@ -86,7 +86,7 @@ def _are_copies_large(a: Tensor, b: Tensor, count: int) -> bool:
 _SUBSCRIPT = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 _MAX_SEARCHED = 5  # The orders of more operands are too many to try them all.
 Labels = list[str]
-_Term = tuple[Tensor, Labels]
+_Labelled = tuple[Tensor, Labels]
 
 
 def _labels(term: str, dots: int) -> Labels:
@@ -115,7 +115,7 @@ def _parse(subscripts: str, operands: list[Tensor]) -> tuple[list[Labels], Label
     return inputs, output
 
 
-def _take_diagonals(x: Tensor, labels: Labels) -> _Term:
+def _take_diagonals(x: Tensor, labels: Labels) -> _Labelled:
     for label in dict.fromkeys(labels):
         axes = [i for i, other in enumerate(labels) if other == label]
         if len(axes) > 1:
@@ -125,12 +125,12 @@ def _take_diagonals(x: Tensor, labels: Labels) -> _Term:
     return x, labels
 
 
-def _sum_others(x: Tensor, labels: Labels, kept: set[str]) -> _Term:
+def _sum_others(x: Tensor, labels: Labels, kept: set[str]) -> _Labelled:
     axes = [i for i, label in enumerate(labels) if label not in kept]
     return cast(x.sum(axes), x.dtype), [label for label in labels if label in kept]
 
 
-def _contract(a: Tensor, left: Labels, b: Tensor, right: Labels, kept: set[str]) -> _Term:
+def _contract(a: Tensor, left: Labels, b: Tensor, right: Labels, kept: set[str]) -> _Labelled:
     a, left = _sum_others(a, left, kept | set(right))
     b, right = _sum_others(b, right, kept | set(left))
     size = dict(zip(left + right, a.shape + b.shape))
@@ -155,13 +155,13 @@ def _is_reversed(left: Labels, right: Labels, output: Labels) -> bool:
     return is_stack and output[-1] in left and output[-1] not in right
 
 
-def _without_broadcast_axes(x: Tensor, labels: Labels, sizes: dict[str, int]) -> _Term:
+def _without_broadcast_axes(x: Tensor, labels: Labels, sizes: dict[str, int]) -> _Labelled:
     """An operand is shared along such an axis. Repeating it would give it a gradient per copy."""
     own = [(label, size) for label, size in zip(labels, x.shape) if size == sizes.get(label, 1)]
     return reshape(x, [size for _, size in own]), [label for label, _ in own]
 
 
-def _cheapest_order(terms: list[_Term], output: Labels) -> list[tuple[int, ...]]:
+def _cheapest_order(terms: list[_Labelled], output: Labels) -> list[tuple[int, ...]]:
     """The positions of the terms to contract at each step. Its result goes last."""
     if len(terms) < 3 or context.has_free_sizes:
         return [tuple(range(len(terms)))]
@@ -177,11 +177,11 @@ def _cheapest_order(terms: list[_Term], output: Labels) -> list[tuple[int, ...]]
     return path[1:]
 
 
-def _labels_of(terms: list[_Term]) -> set[str]:
+def _labels_of(terms: list[_Labelled]) -> set[str]:
     return {label for _, labels in terms for label in labels}
 
 
-def _contract_in_turn(terms: list[_Term], kept: set[str], output: Labels) -> _Term:
+def _contract_in_turn(terms: list[_Labelled], kept: set[str], output: Labels) -> _Labelled:
     result = terms[0]
     for i, term in enumerate(terms[1:], start=2):
         a, b = (term, result) if _is_reversed(result[1], term[1], output) else (result, term)

@@ -74,16 +74,16 @@ def _replay(graph: Graph, items: Tensors, fixed: Tensors, size: int) -> list[Ten
 def vectorized_map(
     function: Callable[[Tensors], Tensors], sequences: Tensors, size: int
 ) -> Tensors:
-    """`function` is traced once. If it assigns variables, as a random draw does, the items take
-    turns, so that each sees what the last one left."""
+    """`function` is traced once. If it assigns variables, as a random draw does, the items go
+    one by one, so that each sees what the last one left."""
     specs = [x.spec._replace(shape=x.shape[1:]) for x in sequences]
     body = trace_body(lambda carry, items: (carry, function(items)), [], specs)
     if not body.cells:
         return _replay(body.graph, sequences, body.fixed, size)
 
-    def turn(carry: Tensors, items: Tensors) -> tuple[Tensors, Tensors]:
+    def iterate(carry: Tensors, items: Tensors) -> tuple[Tensors, Tensors]:
         results = body.graph.replay([*carry, *items, *body.fixed])
         return results[: len(carry)], results[len(carry) :]
 
-    carry, outputs = scan_flat(turn, body.carry, sequences, size, reverse=False)
+    carry, outputs = scan_flat(iterate, body.carry, sequences, size, reverse=False)
     return body.finish([*carry, *outputs])[1]

@@ -12,7 +12,7 @@ from rabbet.core.dtypes import INEXACT
 from rabbet.core.errors import running_code
 from rabbet.core.primitive import Params, Primitive
 from rabbet.core.tensors import Tensor
-from rabbet.transforms.tape import Entry, Tape
+from rabbet.transforms.tape import Tape, TapeEntry
 
 _ADVICE = (
     "No gradient passes through NumPy, `float` or another framework. Use `keras.ops`, or "
@@ -58,7 +58,7 @@ class WatchfulTape(Tape):
             self.tracked.add(x)  # Its gradient tells whether the result depends on it.
             self._returns.append(_Crossing(x, running_code(), len(self._entries)))
 
-    def _skip(self, entry: Entry) -> None:
+    def _skip(self, entry: TapeEntry) -> None:
         for y in entry.outputs:
             if y in self._feeds:
                 self._feeds.update(dict.fromkeys(entry.inputs, self._feeds[y]))

@@ -13,7 +13,7 @@ from rabbet.core.tensors import Tensor
 from rabbet.transforms.accumulation import Accumulator
 
 
-class Entry(NamedTuple):
+class TapeEntry(NamedTuple):
     primitive: Primitive
     inputs: Sequence[Tensor]
     params: Params
@@ -26,7 +26,7 @@ class Tape:
 
     def __init__(self, sources: Iterable[Tensor]) -> None:
         self.tracked = set(sources)
-        self._entries: list[Entry] = []
+        self._entries: list[TapeEntry] = []
 
     def follows(self, x: Tensor) -> bool:
         return x in self.tracked
@@ -40,7 +40,7 @@ class Tape:
     ) -> None:
         if primitive.is_differentiable and not self.tracked.isdisjoint(inputs):
             self.tracked.update(x for x in outputs if x.dtype in INEXACT)
-            self._entries.append(Entry(primitive, inputs, params, outputs, context.layer))
+            self._entries.append(TapeEntry(primitive, inputs, params, outputs, context.layer))
 
     def note_exit(self, x: Tensor, is_number: bool) -> None:
         """The values of `x` have been handed to outside code."""
@@ -48,7 +48,7 @@ class Tape:
     def note_return(self, x: Tensor) -> None:
         """`x` has been made from outside data."""
 
-    def _skip(self, entry: Entry) -> None:
+    def _skip(self, entry: TapeEntry) -> None:
         """No gradient has reached this entry."""
 
     def gradients(

@@ -42,12 +42,15 @@ def expand_loop(loop: Loop) -> list[Step]:
     lanes, chunk = _share_out(kept, reduced, reduces_innermost)
     parts = max(ceil_div(reduced, chunk), 1)
     after: list[Step] = []
+    writes = list(loop.writes)
     if parts > 1:
         for i, reducer in reducers.items():
             totals = without_broadcast(views[i])
             partials = View.fresh((parts, *totals.shape), totals.dtype)
             after.append(combine_partials(partials, totals, reducer))
-            views[i] = views[i]._replace(buffer=partials.buffer, offset=0)
+            writes[i - len(loop.reads)] = partials.restride(
+                (parts, *loop.shape), (totals.size, *views[i].strides)
+            )
 
     ordered = [*kept_axes, *reduced_axes]
     strides: list[Shape] = [tuple(axis[1 + i] for axis in ordered) for i in range(len(views))]
@@ -72,6 +75,7 @@ def expand_loop(loop: Loop) -> list[Step]:
         strides=[stride for stride_set in stride_sets for stride in stride_set],
     )
     blocks = parts * ceil_div(kept, BLOCK_THREADS // lanes) if reducers else blocks_for(kept)
-    writes = tuple(views[len(loop.reads) :])
-    launch = Launch(loop.reads, writes, loop_kernel(form), args.words(), blocks, pointwise=True)
+    launch = Launch(
+        loop.reads, tuple(writes), loop_kernel(form), args.words(), blocks, pointwise=True
+    )
     return [launch, *after]

@@ -5,7 +5,7 @@ import rabbet
 from helpers import assert_close, normal
 from rabbet import nn
 from rabbet.compiler.passes.pool_first import pool_first
-from rabbet.compiler.pipeline import compile_graph
+from rabbet.compiler.pipeline import compile_graph, explain
 from rabbet_kernels.cpu.device import CpuDevice
 from rabbet_kernels.ir.plan import walk
 
@@ -82,15 +82,15 @@ def test_pooling_goes_ahead_of_what_keeps_order(padding, bias_shape, executor):
 
 @pytest.mark.parametrize("loop", ["while_loop", "scan"])
 def test_a_stacked_cache_is_updated_in_place(loop, executor):
-    def turn(carry):
+    def body(carry):
         i, cache = carry
         parts = [rabbet.update(cache[k], [i], cache[1 - k].sum(0) + k) for k in range(2)]
         return i + 1, rabbet.stack(parts)
 
     def function(cache):
         if loop == "scan":
-            return rabbet.scan(lambda carry, _: (turn(carry), carry[0]), (0, cache), length=5)
-        return rabbet.while_loop(lambda carry: carry[0] < 5, turn, (0, cache))
+            return rabbet.scan(lambda carry, _: (body(carry), carry[0]), (0, cache), length=5)
+        return rabbet.while_loop(lambda carry: carry[0] < 5, body, (0, cache))
 
     cache = normal(2, 40, 7)
     assert_close(rabbet.jit(function)(cache), function(rabbet.tensor(cache)))
@@ -119,3 +119,28 @@ def test_attention_scores_from_einsum_need_no_copy():
     key, query = normal(2, 5, 3, 4), normal(2, 6, 3, 4)
     assert_close(scores(key, query), np.einsum("aecd,abcd->acbe", key, query))
     assert [step.kernel.name for step in plan_of(scores, key, query).steps] == ["contract"]
+
+
+def test_every_stage_prints_and_does_so_the_same_each_time():
+    def function(xs, w):
+        return rabbet.scan(lambda c, x: (nn.relu(c @ w + x), ()), xs[0], xs)[0]
+
+    graph = rabbet.jit(function).graph(normal(3, 2, 8), normal(8, 8))
+    texts = explain(graph, 0, 0, CpuDevice())
+    assert texts == explain(graph, 0, 0, CpuDevice())
+    assert list(texts) == [
+        *("trace", "rewrite", "schedule", "select kernels", "hoist", "place", "lay out"),
+        "drop idle copies",
+    ]
+    assert texts["schedule"].splitlines()[4:11] == [
+        "        cursor0 moves along input0: float32[3, 2, 8]",
+        "        3 times:",
+        "            temp1: float32[2, 8] = matmul(temp0: float32[2, 8], input1: float32[8, 8])",
+        "            temp2: float32[2, 8] = loop(temp1: float32[2, 8], cursor0: float32[2, 8], "
+        "float32(inf))",
+        "                r3 = add(r0, r1)",
+        "                r4 = rectify(r3, r2)",
+        "                store r4",
+    ]
+    assert "temp0 lies at result0 + 0" in texts["place"] and "lies at" not in texts["hoist"]
+    assert "yield" not in texts["drop idle copies"]

@@ -10,8 +10,8 @@ from rabbet.runtime import devices
 from rabbet_kernels.ir.plan import Repeat, walk
 
 
-def repeated(turn, start, times=3):
-    return rabbet.scan(lambda c, _: (turn(c), ()), start, rabbet.arange(times))[0]
+def repeated(body, start, times=3):
+    return rabbet.scan(lambda c, _: (body(c), ()), start, rabbet.arange(times))[0]
 
 
 def plain(c, w):
@@ -39,11 +39,11 @@ def made_in_the_body(c, w):
 
 
 def also_an_output(c, w):
-    def turn(c, _):
+    def body(c, _):
         halved = w / 2
         return c @ halved, halved
 
-    return rabbet.scan(turn, c, rabbet.arange(3))
+    return rabbet.scan(body, c, rabbet.arange(3))
 
 
 @pytest.mark.parametrize(
@@ -64,13 +64,13 @@ def test_a_loop_multiplies_by_a_broadcast_matrix(loop, dtype, tolerance):
         assert_close(compiled(*arguments), function(*arguments), tolerance)
 
 
-def test_a_sum_starts_afresh_and_a_padded_input_is_copied_on_every_turn(executor):
+def test_a_sum_starts_afresh_and_a_padded_input_is_copied_in_every_iteration(executor):
     def function(x, kernel):
-        def turn(x):
+        def body(x):
             y = nn.conv(x, kernel[::-1], padding="same")
             return y / abs(y).sum((1, 2), keepdims=True) + kernel.sum()
 
-        return repeated(turn, x)
+        return repeated(body, x)
 
     x, kernel = exact(normal(2, 16, 16, 16)), exact(normal(3, 3, 16, 16))
     assert_close(rabbet.jit(function)(x, kernel), function(x, kernel))

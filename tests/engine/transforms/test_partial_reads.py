@@ -6,6 +6,7 @@ import pytest
 import rabbet
 from helpers import assert_close, exact, normal, weighted_sum
 from rabbet.core.primitive import Movement, Primitive
+from rabbet.transforms.accumulation import traced_rows
 from rabbet.transforms.remat import remat
 
 SHAPE = 40, 50, 2
@@ -129,3 +130,27 @@ def test_work_on_the_whole_tensor_does_not_grow_with_the_reads(name, loop, monke
         if loop not in (recomputed, in_a_carry):
             gradient(normal(*SHAPE))
     assert passes[1] <= passes[0]
+
+
+def test_the_rows_of_a_gradient_are_read_off_its_trace():
+    found = []
+
+    def function(x, ids):
+        def looked_up(x):
+            return x[ids].sum() + in_a_scan(READS["rows"], x, 4).sum()
+
+        for loss in (looked_up, lambda x: looked_up(x) + (x * x).sum()):
+            found.append(traced_rows(rabbet.grad(loss)(x)))
+
+    rabbet.jit(function).graph(normal(*SHAPE), np.arange(3))
+    sparse, dense = found
+    assert sum(rows.positions.size for rows in sparse) == 3 + 4 and dense is None
+
+
+def test_loops_over_one_table_make_one_gradient_of_its_size():
+    def loss(x):
+        return sum(in_a_scan(READS["rows"], x, n).sum() for n in (3, 4, 5))
+
+    nodes = rabbet.jit(rabbet.grad(loss)).graph(normal(*SHAPE)).nodes
+    whole = [node.primitive.name for node in nodes if node.outputs[0].shape == SHAPE]
+    assert whole == ["broadcast_to", "scatter"]

@@ -58,13 +58,13 @@ def of(shape, *stack, dtype="float32"):
 
 UNEXPORTABLE = {
     *("all_gather", "all_reduce", "broadcast", "random_bits", "conjugate", "imag", "fft"),
-    *("average_pool_grad", "conv_kernel_grad", "max_pool_grad", "max_pool_pick"),
+    *("average_pool_grad", "conv_kernel_grad", "max_pool_grad"),
     *("cholesky", "eig", "eigh", "lu", "qr", "slogdet", "solve", "svd"),
 }
 
 
 def test_every_primitive_has_a_rule_or_is_known_to_lack_one():
-    needed = {name for name, p in PRIMITIVES.items() if not isinstance(p, Alias)}
+    needed = {name for name, p in PRIMITIVES.items() if not (isinstance(p, Alias) or p.decompose)}
     assert needed ^ set(RULES) == UNEXPORTABLE
 
 

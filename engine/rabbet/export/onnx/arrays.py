@@ -5,15 +5,15 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rabbet.export.onnx.overlay import Size, Varying, combine
+from rabbet.export.onnx.overlay import Dim, Varying, combine
 from rabbet.export.onnx.writer import Term, Writer
 
-Sizes = Sequence[Size]
+Dims = Sequence[Dim]
 
 _END = 2**63 - 1
 
 
-def reshape(w: Writer, x: Term, *, shape: Sizes) -> Term:
+def reshape(w: Writer, x: Term, *, shape: Dims) -> Term:
     return w.reshape(x, shape)
 
 
@@ -21,12 +21,12 @@ def transpose(w: Writer, x: Term, *, axes: Sequence[int]) -> Term:
     return w.op("Transpose", x, perm=axes)
 
 
-def broadcast_to(w: Writer, x: Term, *, shape: Sizes) -> Term:
+def broadcast_to(w: Writer, x: Term, *, shape: Dims) -> Term:
     own = (*[1] * (len(shape) - len(x.shape)), *x.shape)
     return w.op("Expand", x, [1 if new == old else new for new, old in zip(shape, own)])
 
 
-def _bound(position: Size, size: Size) -> Size:
+def _bound(position: Dim, size: Dim) -> Dim:
     """Counted from the end if it keeps its distance to that, so that a short axis clips it."""
     distance = combine(operator.sub, position, size)
     if isinstance(position, Varying) and not isinstance(distance, Varying):
@@ -41,7 +41,7 @@ def slice_(w: Writer, x: Term, *, ranges: Sequence[slice]) -> Term:
     return w.op("Slice", x, starts, stops, axes, [ranges[i].step for i in axes])
 
 
-def unslice(w: Writer, x: Term, *, ranges: Sequence[slice], shape: Sizes) -> Term:
+def unslice(w: Writer, x: Term, *, ranges: Sequence[slice], shape: Dims) -> Term:
     if all(part.step == 1 for part in ranges):
         after = [combine(operator.sub, size, part.stop) for size, part in zip(shape, ranges)]
         return w.op("Pad", x, [part.start for part in ranges] + after)
@@ -54,7 +54,7 @@ def unslice(w: Writer, x: Term, *, ranges: Sequence[slice], shape: Sizes) -> Ter
     return x
 
 
-def split(w: Writer, x: Term, *, axis: int, sizes: Sizes) -> list[Term]:
+def split(w: Writer, x: Term, *, axis: int, sizes: Dims) -> list[Term]:
     return w.emit("Split", [x, sizes], [x.dtype] * len(sizes), axis=axis)
 
 
@@ -81,7 +81,7 @@ def matmul(w: Writer, a: Term, b: Term) -> Term:
     return w.op("MatMul", a, b)
 
 
-def check_index(w: Writer, x: Term, *, size: Size, lowest: Size, **_: Any) -> Term:
+def check_index(w: Writer, x: Term, *, size: Dim, lowest: Dim, **_: Any) -> Term:
     """ONNX cannot raise. But Gather must fail past the end, and its node is named for the layer."""
     exact = x if x.dtype in ("int64", "float64") else w.cast(x, "float64")
     below = combine(operator.sub, lowest, 1)
@@ -93,7 +93,7 @@ def check_index(w: Writer, x: Term, *, size: Size, lowest: Size, **_: Any) -> Te
     return w.op("Where", w.op("Less", positions, 0), w.op("Add", positions, size), positions)
 
 
-def _clamped(w: Writer, positions: Term, size: Size) -> Term:
+def _clamped(w: Writer, positions: Term, size: Dim) -> Term:
     return w.op("Clip", positions, 0, combine(operator.sub, size, 1))
 
 

@@ -10,7 +10,7 @@ from rabbet.compiler.passes.decomposition import decompose
 from rabbet.core.context import context
 from rabbet.core.graph import Graph
 from rabbet.export.onnx.overlay import Varying, overlay
-from rabbet.export.onnx.sampling import Function, Input, sample
+from rabbet.export.onnx.sampling import Exported, Input, sample
 from rabbet.export.onnx.translation import RULES, translate
 from rabbet.export.onnx.writer import Term, Writer, describe
 
@@ -36,7 +36,7 @@ def _distinct(names: Sequence[str]) -> list[str]:
 
 
 def to_onnx(
-    function: Function,
+    function: Exported,
     inputs: Sequence[Input],
     name_outputs: Callable[[], Sequence[str]],
     opset: int = DEFAULT_OPSET,

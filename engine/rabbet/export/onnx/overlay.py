@@ -20,7 +20,7 @@ class Varying:
     values: tuple[Any, ...]
 
 
-Size = int | Varying
+Dim = int | Varying
 
 
 def combine(function: Callable[..., Any], *operands: Any) -> Any:

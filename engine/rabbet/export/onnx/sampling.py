@@ -10,7 +10,7 @@ from rabbet.core.primitive import Params, Primitive
 from rabbet.core.tensors import Spec, Tensor
 from rabbet.core.trace import Trace, Traced, tracing
 
-Function = Callable[..., Sequence[Tensor]]
+Exported = Callable[..., Sequence[Tensor]]
 Axis = tuple[int, int]  # An input, and an axis of it.
 
 # Far apart and of mixed remainders, so that a formula which fits them all is no accident. The later
@@ -78,7 +78,7 @@ def _typical(found: Sequence[tuple[list[int], Traced]]) -> list[Traced]:
 
 
 class _Sampler:
-    def __init__(self, function: Function, inputs: Sequence[Input]) -> None:
+    def __init__(self, function: Exported, inputs: Sequence[Input]) -> None:
         self._function, self._inputs = function, inputs
         self.errors: list[ValueError] = []
 
@@ -121,7 +121,7 @@ class _Sampler:
         return [*groups, [axis for unit in units for axis in unit]]
 
 
-def sample(function: Function, inputs: Sequence[Input]) -> list[Traced]:
+def sample(function: Exported, inputs: Sequence[Input]) -> list[Traced]:
     """The free first axes of all inputs are one size, the batch's."""
     free = [(i, j) for i, x in enumerate(inputs) for j, n in enumerate(x.shape) if n is None]
     sampler = _Sampler(function, inputs)

@@ -36,7 +36,7 @@ def scan(w: Writer, *inputs: Term, **params: Any) -> Any:
     carry, sequences, fixed = loop.split(inputs)
     given = loop.graph.inputs[: loop.carried + loop.scanned]
     count = len(given)
-    if not sequences:  # ONNX takes the number of turns from a sequence.
+    if not sequences:  # ONNX takes the number of iterations from a sequence.
         sequences, given = (
             [w.op("Range", 0, w.number(loop.length), 1)],
             (*given, Value((), "int64")),
@@ -52,11 +52,11 @@ def scan(w: Writer, *inputs: Term, **params: Any) -> Any:
 
 
 def while_loop(w: Writer, *inputs: Term, graphs: Sequence[Graph], carried: int, bound: Any) -> Any:
-    def turn(inner: Writer, own: Terms) -> Terms:
+    def iterate(inner: Writer, own: Terms) -> Terms:
         carry = translate(inner, graphs[0], [*own[2:], *inputs[carried:]])
         return [inner.cast(carry[0], "bool"), *carry]
 
-    body = w.subgraph([Value((), "int64"), Value((), "bool"), *graphs[0].inputs[:carried]], turn)
+    body = w.subgraph([Value((), "int64"), Value((), "bool"), *graphs[0].inputs[:carried]], iterate)
     unbounded, carry = Term("", "int64"), inputs[:carried]
     operands = [unbounded, w.cast(carry[0], "bool"), *carry]
     return w.emit("Loop", operands, [x.dtype for x in carry], body=body)

@@ -16,7 +16,7 @@ from rabbet.core.context import context
 from rabbet.core.errors import locate
 from rabbet.core.graph import Value
 from rabbet.export.onnx.formulas import find_formula
-from rabbet.export.onnx.overlay import Size, Varying, combine, not_general
+from rabbet.export.onnx.overlay import Dim, Varying, combine, not_general
 from rabbet_kernels.ir.dtypes import INTEGERS, NUMPY, compute_dtype
 
 _COMPARISONS = ("Equal", "Less", "LessOrEqual", "IsInf")
@@ -28,7 +28,7 @@ class Term(NamedTuple):
 
     name: str
     dtype: str
-    shape: tuple[Size, ...] = ()
+    shape: tuple[Dim, ...] = ()
     constant: Any = None
 
 
@@ -132,14 +132,14 @@ class Writer:
         terms += [] if last == neutral else [self.number(last)]
         return functools.reduce(functools.partial(self.op, kind), terms)
 
-    def sizes(self, sizes: Sequence[Size]) -> Term:
+    def sizes(self, sizes: Sequence[Dim]) -> Term:
         if not any(isinstance(size, Varying) for size in sizes):
             return self.store(sizes, "int64")
         return self.op(
             "Concat", *(self.op("Unsqueeze", self.number(n), [0]) for n in sizes), axis=0
         )
 
-    def reshape(self, x: Term, shape: Sequence[Size]) -> Term:
+    def reshape(self, x: Term, shape: Sequence[Dim]) -> Term:
         if 0 not in shape and sum(isinstance(size, Varying) for size in shape) == 1:
             shape = [-1 if isinstance(size, Varying) else size for size in shape]
             return self.op("Reshape", x, shape)

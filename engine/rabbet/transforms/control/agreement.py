@@ -1,4 +1,4 @@
-"""The dtype on which the branches of a `switch`, or the turns of a loop, agree.
+"""The dtype on which the branches of a `switch`, or the iterations of a loop, agree.
 
 A Python number takes that of the tensors beside it. A tensor may only widen within its kind.
 """

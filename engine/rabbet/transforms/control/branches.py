@@ -16,7 +16,7 @@ from rabbet.transforms.control.agreement import as_number, common_dtype, is_numb
 from rabbet.transforms.control.parts import Parts, take_apart
 from rabbet.transforms.control.staging import (
     Body,
-    Layout,
+    Nesting,
     Tensors,
     as_one_op,
     as_scalar,
@@ -61,7 +61,7 @@ def _switch_pullback(
     # An operand's gradient has the rows of every branch, which are zero for those not taken.
     bodies, found = zip(*(_trace_pullback(graph, wanted[1:], grads, operands) for graph in graphs))
     columns = list(zip(*found))
-    layouts = [
+    sums = [
         Parts(
             next((parts.whole for parts in column if parts.whole is not None), None),
             [rows for parts in column for rows in parts.rows],
@@ -71,17 +71,17 @@ def _switch_pullback(
 
     def backward(taken: int) -> Tensors:
         given, results = iter(bodies[taken].graph.replay(bodies[taken].fixed)), []
-        for layout, column in zip(layouts, columns):
+        for model, column in zip(sums, columns):
             whole, own = column[taken].refilled(given)
-            if layout.whole is not None:
-                results.append(zeros_like(layout.whole) if whole is None else whole)
+            if model.whole is not None:
+                results.append(zeros_like(model.whole) if whole is None else whole)
             for branch, parts in enumerate(column):
                 tensors = Parts(None, own if branch == taken else parts.rows).tensors
                 results += tensors if branch == taken else map(zeros_like, tensors)
         return results
 
     results = iter(switch(index, [functools.partial(backward, i) for i in range(len(graphs))]))
-    sources = zip(layouts, itertools.compress(inputs, wanted))
+    sources = zip(sums, itertools.compress(inputs, wanted))
     return spread(wanted, [parts.refilled(results).total(x) for parts, x in sources])
 
 
@@ -92,16 +92,16 @@ switch_primitive = Control(
 
 def _choose(op: str, index: Tensor, branches: Sequence[Callable[..., Any]], operands: Any) -> Any:
     if not index.is_traced:
-        layout = Layout(branches[_clamp(index, len(branches))](*operands))
-        return layout.build(layout.tensors)
+        nesting = Nesting(branches[_clamp(index, len(branches))](*operands))
+        return nesting.build(nesting.tensors)
 
     with tracing() as first:
         nest = branches[0](*operands)
-        layout = Layout(nest)
-        traces, leaves = [first], [layout.match(nest, op, _RESULTS)]
+        nesting = Nesting(nest)
+        traces, leaves = [first], [nesting.match(nest, op, _RESULTS)]
     for branch in branches[1:]:
         with tracing() as trace:
-            leaves.append(layout.match(branch(*operands), op, _RESULTS))
+            leaves.append(nesting.match(branch(*operands), op, _RESULTS))
         traces.append(trace)
     dtypes = [common_dtype(column, op, _RESULTS) for column in zip(*leaves)]
     results = []
@@ -121,10 +121,12 @@ def _choose(op: str, index: Tensor, branches: Sequence[Callable[..., Any]], oper
     chosen = switch_primitive.bind(
         [index, *captured, *(cell.read() for cell in cells)], {"graphs": graphs}
     )
-    for cell, value in zip(assigned, chosen[len(layout.tensors) :]):
+    for cell, value in zip(assigned, chosen[len(nesting.tensors) :]):
         cell.write(value)
     columns = zip(chosen, zip(*leaves))
-    return layout.build([as_number(y) if all(map(is_number, given)) else y for y, given in columns])
+    return nesting.build(
+        [as_number(y) if all(map(is_number, given)) else y for y, given in columns]
+    )
 
 
 def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:

@@ -1,6 +1,6 @@
-"""Takes apart a gradient that is traced in a branch or a loop's turn.
+"""Takes apart a gradient that is traced in a branch or a loop's iteration.
 
-A lookup's gradient leaves there as positions and rows, so no turn makes one of the table's size.
+A lookup's gradient leaves there as positions and rows, so none of the table's size is made inside.
 """
 
 import functools

@@ -14,7 +14,7 @@ from rabbet.ops.shapes import stack, unstack
 from rabbet.transforms.autodiff import pull_back_through, spread, with_gradient
 from rabbet.transforms.control.agreement import as_number, as_tensor, common_dtype
 from rabbet.transforms.control.scan_gradient import Scan, linearize
-from rabbet.transforms.control.staging import Body, Layout, Tensors, Turn, as_one_op, trace_body
+from rabbet.transforms.control.staging import Body, Iterate, Nesting, Tensors, as_one_op, trace_body
 from rabbet.transforms.tape import is_tracked
 
 
@@ -28,16 +28,16 @@ def _stacked(outputs: Tensors) -> Tensor:
 
 
 def _loop_eagerly(
-    turn: Turn, carry: Tensors, sequences: Tensors, length: int, reverse: bool
+    iterate: Iterate, carry: Tensors, sequences: Tensors, length: int, reverse: bool
 ) -> tuple[Tensors, Tensors]:
     if length == 0:
-        body = trace_body(turn, carry, _item_specs(sequences))
+        body = trace_body(iterate, carry, _item_specs(sequences))
         empty = [zeros((0, *y.shape), y.dtype) for y in body.graph.outputs[len(body.carry) :]]
         return body.carry[: len(carry)], empty
     items, outputs = [unstack(x) for x in sequences], []
     order = slice(None, None, -1 if reverse else 1)
     for i in range(length)[order]:
-        carry, produced = turn(carry, [sequence[i] for sequence in items])
+        carry, produced = iterate(carry, [sequence[i] for sequence in items])
         outputs.append(produced)
     return carry, [_stacked(column) for column in zip(*outputs[order])]
 
@@ -52,18 +52,18 @@ def _run_scan(*inputs: Tensor, **params: Any) -> list[Tensor]:
     loop = Scan(**params)
     carry, sequences, fixed = loop.split(inputs)
 
-    def turn(state: Tensors, items: Tensors) -> tuple[Tensors, Tensors]:
+    def iterate(state: Tensors, items: Tensors) -> tuple[Tensors, Tensors]:
         results = loop.graph.replay([*state, *items, *fixed])
         return results[: loop.carried], results[loop.carried :]
 
-    final, outputs = _loop_eagerly(turn, carry, sequences, loop.length, loop.reverse)
+    final, outputs = _loop_eagerly(iterate, carry, sequences, loop.length, loop.reverse)
     return [*final, *outputs]
 
 
 def _scan_pullback(
     wanted: Sequence[bool], grads: Tensors, outputs: Tensors, inputs: Tensors, **params: Any
 ) -> Gradients:
-    if context.trace is None:  # Only a traced turn stands for all the others.
+    if context.trace is None:  # Only a traced iteration stands for all the others.
         grads = pull_back_through(lambda given: _run_scan(*given, **params), wanted, grads, inputs)
         return spread(wanted, grads)
     _, pullback = linearize(Scan(**params), inputs, wanted, scan_flat)
@@ -74,7 +74,7 @@ scan_primitive = Control("scan", _scan_shape, pullback=_scan_pullback, run=as_on
 
 
 def _hoist_fixed_work(body: Body) -> Body:
-    """Move what is the same on every turn out of the loop."""
+    """Move what is the same in every iteration out of the loop."""
     graph = body.graph
     split = len(graph.inputs) - len(body.fixed)
     varying = set(graph.inputs[:split])
@@ -101,7 +101,7 @@ def _spread_rule(
 
 
 def scan_flat(
-    turn: Turn,
+    iterate: Iterate,
     carry: Tensors,
     sequences: Tensors,
     length: int,
@@ -110,8 +110,10 @@ def scan_flat(
 ) -> tuple[Tensors, Tensors]:
     """`scan` on flat lists. With `keep_residuals`, a gradient will not run the loop again."""
     if context.trace is None:
-        return _loop_eagerly(turn, carry, sequences, length, reverse)
-    body = _hoist_fixed_work(trace_body(turn, carry, _item_specs(sequences)).without_idle_carries())
+        return _loop_eagerly(iterate, carry, sequences, length, reverse)
+    body = _hoist_fixed_work(
+        trace_body(iterate, carry, _item_specs(sequences)).without_idle_carries()
+    )
     graph, carried = body.graph, len(body.carry)
 
     # An output that is an item of a sequence, or another output, need not be stacked again.
@@ -156,21 +158,23 @@ def scan(
     three may be nests. The carry must keep its shapes. A Python number in it takes the dtype
     that `function` gives it, and a tensor's may only widen.
     """
-    state, sequences = Layout(init), Layout(xs)
-    produced: list[Layout] = []
+    state, sequences = Nesting(init), Nesting(xs)
+    produced: list[Nesting] = []
 
-    def turn(carry: Tensors, items: Tensors) -> tuple[Tensors, Tensors]:
+    def iterate(carry: Tensors, items: Tensors) -> tuple[Tensors, Tensors]:
         new, y = function(state.build(carry), sequences.build(items))
         if not produced:
-            produced.append(Layout(y))
+            produced.append(Nesting(y))
         new = state.next_carry(carry, new, "scan")
         ys = list(map(as_tensor, produced[0].match(y, "scan", "the outputs")))
         if any(a.dtype != b.dtype for a, b in zip(carry, new)):
             ys = list(map(as_number, ys))  # Their dtypes may change with the carry's.
         return new, ys
 
-    turns = _length(sequences.tensors, length)
+    iterations = _length(sequences.tensors, length)
     # In a graph that is replayed, it is not yet known which gradients will be asked for.
     keep_residuals = not context.is_replayed
-    carry, ys = scan_flat(turn, state.tensors, sequences.tensors, turns, reverse, keep_residuals)
+    carry, ys = scan_flat(
+        iterate, state.tensors, sequences.tensors, iterations, reverse, keep_residuals
+    )
     return state.build(carry), produced[0].build(ys)

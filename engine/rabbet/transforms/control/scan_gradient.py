@@ -13,11 +13,11 @@ from rabbet.ops.creation import zeros_like
 from rabbet.ops.products import einsum, matmul_primitive
 from rabbet.ops.shapes import moveaxis, transpose_primitive
 from rabbet.transforms.control.parts import Parts, take_apart
-from rabbet.transforms.control.staging import Tensors, Turn
+from rabbet.transforms.control.staging import Iterate, Tensors
 from rabbet.transforms.tape import recording
 
 T = TypeVar("T")
-ScanFunction = Callable[[Turn, Tensors, Tensors, int, bool], tuple[Tensors, Tensors]]
+ScanFunction = Callable[[Iterate, Tensors, Tensors, int, bool], tuple[Tensors, Tensors]]
 
 # Rows are stacked while they take no more memory than their table would that many times.
 _MOST_TABLES = 4
@@ -63,7 +63,7 @@ def _factors(nodes: Sequence[Node]) -> dict[Value, tuple[Value, Value]]:
 
 
 class _WeightGradient(NamedTuple):
-    """One turn's gradient of a fixed tensor.
+    """One iteration's gradient of a fixed tensor.
 
     It is usually a small product or a few rows. Those are stacked, to make one large product or one
     scatter after the loop. The rest is `summed` in the carry.
@@ -81,19 +81,19 @@ class _WeightGradient(NamedTuple):
         return Parts(product, rows)
 
 
-def _plan_gradients(trace: Trace, grads: Tensors, turns: int) -> list[_WeightGradient]:
+def _plan_gradients(trace: Trace, grads: Tensors, iterations: int) -> list[_WeightGradient]:
     factors, plans = _factors(trace.nodes), []
     for grad, (whole, rows) in zip(grads, take_apart(grads)):
         pair = () if whole is None else factors.get(trace.value_of(whole), ())
-        fits = turns * sum(r.values.size for r in rows) <= _MOST_TABLES * grad.size
+        fits = iterations * sum(r.values.size for r in rows) <= _MOST_TABLES * grad.size
         summed = Parts(None if pair else whole, () if fits else rows)
         plans.append(_WeightGradient(summed, Parts(None, rows if fits else ()), pair))
     return plans
 
 
 class _Linearization:
-    """Tracing `forward_turn` also traces `backward`, the gradient of one turn. Whatever that
-    reads from the turn is a residual: a fixed tensor, or else stacked as one more output."""
+    """Tracing `iterate_forward` also traces `backward`, the gradient of one iteration. What that
+    reads from the iteration is a residual: a fixed tensor, or else stacked as one more output."""
 
     backward: Graph
     plans: list[_WeightGradient]
@@ -108,15 +108,15 @@ class _Linearization:
     def forward(self) -> list[Tensor]:
         loop = self.loop
         carry, ys = self.scan(
-            self.forward_turn, self.carry, self.sequences, loop.length, loop.reverse
+            self.iterate_forward, self.carry, self.sequences, loop.length, loop.reverse
         )
         outputs, self.stacked = _cut(ys, len(loop.graph.outputs) - loop.carried)
         return [*carry, *outputs]
 
-    def forward_turn(self, carry: Tensors, items: Tensors) -> tuple[Tensors, Tensors]:
+    def iterate_forward(self, carry: Tensors, items: Tensors) -> tuple[Tensors, Tensors]:
         aliases = {identity(x): x for x in self.fixed}
         sources = [
-            *_floats(carry),  # Any of them may pass a gradient from one turn to the next.
+            *_floats(carry),  # Any of them may pass a gradient from one iteration to the next.
             *itertools.compress(items, self.wanted_sequences),
             *itertools.compress(aliases, self.wanted_fixed),
         ]
@@ -125,10 +125,10 @@ class _Linearization:
         with tracing() as trace:
             upstream = [trace.placeholder(x.spec) for x in _floats(results)]
             grads = tape.gradients(zip(_floats(results), upstream), sources)
-            per_turn, weight_grads = _cut(grads, len(grads) - sum(self.wanted_fixed))
+            per_iteration, weight_grads = _cut(grads, len(grads) - sum(self.wanted_fixed))
             self.plans = _plan_gradients(trace, weight_grads, self.loop.length)
         outputs = [trace.value_of(x) for plan in self.plans for x in plan.summed.tensors]
-        outputs += map(trace.value_of, per_turn)
+        outputs += map(trace.value_of, per_iteration)
         for plan in self.plans:
             outputs += [*map(trace.value_of, plan.rows.tensors), *plan.factors]
         residuals = trace.capture(grads)
@@ -143,7 +143,7 @@ class _Linearization:
         weights = list(itertools.compress(self.fixed, self.wanted_fixed))
         summed = {i: plan.summed for i, plan in enumerate(self.plans) if plan.summed.tensors}
 
-        def turn(state: Tensors, items: Tensors) -> tuple[Tensors, Tensors]:
+        def iterate(state: Tensors, items: Tensors) -> tuple[Tensors, Tensors]:
             totals, flowing = _cut(state, len(summed))
             upstream, stacked = _cut(items, len(output_grads))
             residuals = [stacked.pop(0) if x is None else x for x in self.residuals]
@@ -154,7 +154,7 @@ class _Linearization:
 
         start = [*(zeros_like(weights[i]) for i in summed), *carry_grads]
         items = [*output_grads, *self.stacked]
-        state, ys = self.scan(turn, start, items, self.loop.length, not self.loop.reverse)
+        state, ys = self.scan(iterate, start, items, self.loop.length, not self.loop.reverse)
         totals, flowing = _cut(state, len(summed))
         sequence_grads, deferred = _cut(ys, sum(self.wanted_sequences))
         is_wanted = [w for w, x in zip(self.wanted_carry, self.carry) if x.dtype in INEXACT]

@@ -16,8 +16,8 @@ from rabbet.ops.creation import tensor
 from rabbet.transforms.control.agreement import as_number, as_tensor, common_dtype, is_number
 
 Tensors = Sequence[Tensor]
-# (carry, this turn's items) -> (the next carry, this turn's outputs)
-Turn = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
+# (carry, this iteration's items) -> (the next carry, this iteration's outputs)
+Iterate = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
 
 
 def _as_tuples(nest: Any) -> Any:
@@ -26,8 +26,8 @@ def _as_tuples(nest: Any) -> Any:
     return {key: _as_tuples(item) for key, item in nest.items()} if isinstance(nest, dict) else nest
 
 
-class Layout:
-    """The nesting and shapes that every branch, or every turn of a loop, must produce."""
+class Nesting:
+    """The nesting and shapes that every branch, or every iteration of a loop, must produce."""
 
     def __init__(self, nest: Any) -> None:
         leaves, self._structure = optree.tree_flatten(nest)
@@ -38,7 +38,7 @@ class Layout:
         return self._structure.unflatten(tensors)
 
     def match(self, nest: Any, op: str, what: str) -> list[Any]:
-        """The tensors and Python numbers of `nest`, which has to be laid out the same."""
+        """The tensors and Python numbers of `nest`, which has to nest the same."""
         outline = optree.tree_structure(_as_tuples(nest))
         if outline != self._outline:
             raise shape_error(op, f"{what} must nest alike, but {self._outline} became {outline}.")
@@ -50,7 +50,7 @@ class Layout:
         return leaves
 
     def next_carry(self, carry: Tensors, nest: Any, op: str) -> list[Tensor]:
-        """What a turn made of `carry`, in the dtypes that the two agree on."""
+        """What an iteration made of `carry`, in the dtypes that the two agree on."""
         tensors = []
         for first, old, new in zip(self.tensors, carry, self.match(nest, op, "the carries")):
             dtype = old.dtype
@@ -85,9 +85,9 @@ def as_scalar(op: str, value: Any, dtype: str) -> Tensor:
 
 
 class Body(NamedTuple):
-    """A traced turn. The graph maps (carry, items, fixed) to (carry, outputs).
+    """A traced iteration. The graph maps (carry, items, fixed) to (carry, outputs).
 
-    The variables that the turn assigns ride at the end of the carry.
+    The variables that the iteration assigns ride at the end of the carry.
     """
 
     graph: Graph
@@ -107,7 +107,7 @@ class Body(NamedTuple):
         return carry, results[len(self.carry) :]
 
     def without_idle_carries(self) -> "Body":
-        """A carry that the turn only hands on is fixed, so no gradient keeps it for each turn."""
+        """A carry that the body only hands on is fixed, so no gradient keeps each of its values."""
         inputs, nodes, outputs = self.graph.inputs, self.graph.nodes, self.graph.outputs
         idle = {i: x for i, x in enumerate(self.carry) if outputs[i] is inputs[i]}
 
@@ -119,18 +119,18 @@ class Body(NamedTuple):
         return Body(graph, list(others(self.carry)), fixed, self.cells, list(idle.items()))
 
 
-def trace_body(turn: Turn, carry: Tensors, item_specs: Sequence[Spec]) -> Body:
-    """If the turn changes a dtype of its carry, it is traced again, starting from that one."""
+def trace_body(iterate: Iterate, carry: Tensors, item_specs: Sequence[Spec]) -> Body:
+    """If the iteration changes a dtype of its carry, it is traced again, starting from that one."""
     with tracing() as trace:
         state = [trace.placeholder(x.spec) for x in carry]
         for placeholder, x in zip(state, carry):
             placeholder.is_number = x.is_number
         items = [trace.placeholder(spec) for spec in item_specs]
-        next_state, outputs = turn(state, items)
+        next_state, outputs = iterate(state, items)
     if any(x.dtype != y.dtype for x, y in zip(carry, next_state)):
         carry = [x if x.dtype == y.dtype else tensor(x, y.dtype) for x, y in zip(carry, next_state)]
         carry = [as_number(x) if y.is_number else x for x, y in zip(carry, next_state)]
-        return trace_body(turn, carry, item_specs)
+        return trace_body(iterate, carry, item_specs)
     assigned = list(trace.written)
     only_read = [cell for cell in trace.initial if cell not in trace.written]
     results = [*next_state, *trace.written.values(), *outputs]

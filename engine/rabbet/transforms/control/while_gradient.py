@@ -1,9 +1,9 @@
-"""The gradient of a `while_loop`, whose number of turns is known only once it has run.
+"""The gradient of a `while_loop`, whose number of iterations is known only once it has run.
 
-A compiled step's memory is fixed, so the turns cannot each be kept. A stack holds the carries of
+A compiled step's memory is fixed, so not all iterations fit. A stack holds the carries of
 some, and the others are recomputed from the nearest. This is binomial checkpointing: `s` free
-slots reverse `comb(s + r, r)` turns, and recompute none of them more than `r` times. With 64
-slots, `r` is 2 for two thousand turns and 5 for ten million.
+slots reverse `comb(s + r, r)` iterations, and recompute none of them more than `r` times. With 64
+slots, `r` is 2 for two thousand iterations and 5 for ten million.
 """
 
 import functools
@@ -36,7 +36,7 @@ def _count_slots(carry: Tensors) -> int:
 
 @functools.cache
 def _reaches(slots: int) -> list[list[int]]:
-    """For each height of the stack, how many turns it can reverse with 0, 1, 2... runs of each."""
+    """For each stack height, how many iterations it can reverse with 0, 1, 2... runs of each."""
     runs = next(r for r in itertools.count() if math.comb(slots - 1 + r, r) >= _MAX_TURNS)
     return [
         [min(math.comb(free + r, r), _MAX_TURNS) for r in range(runs)]
@@ -49,7 +49,7 @@ def _slot(stack: Tensors, top: Tensor) -> list[Tensor]:
 
 
 class _Reversal(NamedTuple):
-    """The first `left` turns are still to be reversed. `stack` has the carry before some of them,
+    """`left` iterations are still to be reversed. `stack` has the carry before some of them,
     up to slot `top`. `flowing` is the gradient of the carry's floats after the last."""
 
     left: Tensor
@@ -67,7 +67,7 @@ def pull_back_from_checkpoints(
     inputs: Tensors,
     while_loop: Callable[..., Any],
 ) -> Gradients:
-    """The carry is the loop's flag, its count of turns from 0, and then the user's."""
+    """The carry is the loop's flag, its count of iterations from 0, and then the user's."""
     carried = len(outputs)
     start, fixed = inputs[:carried], inputs[carried:]
     is_float = [x.dtype in INEXACT for x in start]

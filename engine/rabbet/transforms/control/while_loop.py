@@ -1,4 +1,4 @@
-"""`while_loop`. Its node carries a flag, which each turn recomputes, and a count of turns."""
+"""`while_loop`. Its node carries a flag, which the body recomputes, and a count of iterations."""
 
 import functools
 import math
@@ -13,11 +13,11 @@ from rabbet.ops.creation import tensor
 from rabbet.transforms.autodiff import pull_back_through, spread
 from rabbet.transforms.control.branches import cond
 from rabbet.transforms.control.scan import scan_flat
-from rabbet.transforms.control.staging import Layout, Tensors, as_one_op, as_scalar, trace_body
+from rabbet.transforms.control.staging import Nesting, Tensors, as_one_op, as_scalar, trace_body
 from rabbet.transforms.control.while_gradient import pull_back_from_checkpoints
 
-# The gradient of a loop with a bound up to this keeps every turn, in place of recomputing them.
-_FEW_TURNS = 128
+# The gradient of a loop with a bound up to this keeps every iteration, and recomputes none.
+_FEW_ITERATIONS = 128
 
 
 def _while_shape(*inputs: Tensor, carried: int, **_: Any) -> list[Spec]:
@@ -36,12 +36,12 @@ def _run_while(*inputs: Tensor, graphs: Sequence[Graph], carried: int, **_: Any)
 
 
 def _as_scan(graph: Graph, carried: int, bound: int, inputs: Tensors) -> Tensors:
-    """The same loop as `bound` turns, of which the last ones do nothing."""
+    """The same loop as `bound` iterations, of which the last ones do nothing."""
 
-    def turn(carry: Tensors, _: Tensors) -> tuple[Tensors, Tensors]:
+    def iterate(carry: Tensors, _: Tensors) -> tuple[Tensors, Tensors]:
         return cond(carry[0], graph.replay, lambda _: carry, [*carry, *inputs[carried:]]), []
 
-    return scan_flat(turn, inputs[:carried], [], bound, reverse=False)[0]
+    return scan_flat(iterate, inputs[:carried], [], bound, reverse=False)[0]
 
 
 def _while_pullback(
@@ -80,27 +80,27 @@ def while_loop(
     The carry may be a nest, and must keep its shapes. A Python number in it takes the dtype that
     `body` gives it, and a tensor's may only widen.
     """
-    state = Layout(init)
+    state = Nesting(init)
     limit = None if maximum_iterations is None else tensor(maximum_iterations)
 
-    def with_flag(turns: Tensor, carry: Tensors) -> list[Tensor]:
+    def with_flag(iterations: Tensor, carry: Tensors) -> list[Tensor]:
         goes_on = as_scalar("while_loop", condition(state.build(carry)), "bool")
         if limit is not None:
-            goes_on = goes_on & (turns < limit)
-        return [goes_on.astype("int32"), turns, *carry]
+            goes_on = goes_on & (iterations < limit)
+        return [goes_on.astype("int32"), iterations, *carry]
 
-    def turn(carry: Tensors, _: Tensors) -> tuple[Tensors, Tensors]:
+    def iterate(carry: Tensors, _: Tensors) -> tuple[Tensors, Tensors]:
         new = state.next_carry(carry[2:], body(state.build(carry[2:])), "while_loop")
         return with_flag(carry[1] + 1, new), []
 
     carry: Tensors = with_flag(tensor(0), state.tensors)
     if context.trace is None:
         while carry[0]:
-            carry, _ = turn(carry, [])
+            carry, _ = iterate(carry, [])
     else:
-        traced = trace_body(turn, carry, []).without_idle_carries()
-        turns = math.inf if limit is None or limit.is_traced else float(limit)
-        bound = math.ceil(max(turns, 0)) if turns <= _FEW_TURNS else None
+        traced = trace_body(iterate, carry, []).without_idle_carries()
+        iterations = math.inf if limit is None or limit.is_traced else float(limit)
+        bound = math.ceil(max(iterations, 0)) if iterations <= _FEW_ITERATIONS else None
         params = {"graphs": (traced.graph,), "carried": len(traced.carry), "bound": bound}
         carry, _ = traced.finish(while_primitive.bind([*traced.carry, *traced.fixed], params))
     return state.build(carry[2:])

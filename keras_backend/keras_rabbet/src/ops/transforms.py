@@ -19,7 +19,7 @@ from rabbet.ops.arguments import check_axis
 from rabbet.transforms import batching
 from rabbet.transforms import remat as recompute
 from rabbet.transforms.autodiff import differentiate
-from rabbet.transforms.control.staging import Layout, Tensors
+from rabbet.transforms.control.staging import Nesting, Tensors
 
 __all__ = ["associative_scan", "custom_gradient", "grad", "remat", "vectorized_map"]
 
@@ -66,22 +66,22 @@ def remat(f: Function) -> Function:
     return recompute.remat(f)
 
 
-def _layout(op: str, nest: Any, axis: int) -> tuple[Layout, int]:
+def _nesting(op: str, nest: Any, axis: int) -> tuple[Nesting, int]:
     """The tensors of `nest`, and the length that they share on `axis`."""
-    layout = Layout(tree.map_structure(convert_to_tensor, plain(nest), none_is_leaf=False))
-    lengths = {x.shape[check_axis(op, axis, x.shape)] for x in layout.tensors}
+    nesting = Nesting(tree.map_structure(convert_to_tensor, plain(nest), none_is_leaf=False))
+    lengths = {x.shape[check_axis(op, axis, x.shape)] for x in nesting.tensors}
     if len(lengths) != 1:
-        shapes = [x.shape for x in layout.tensors]
+        shapes = [x.shape for x in nesting.tensors]
         which = f"axis {axis}" if axis else "first dimension"
         raise shape_error(op, f"shapes {shapes} must have the same {which}.")
-    return layout, lengths.pop()
+    return nesting, lengths.pop()
 
 
 def vectorized_map(function: Function, elements: Any) -> Any:
-    (given, size), made = _layout("vectorized_map", elements, 0), []
+    (given, size), made = _nesting("vectorized_map", elements, 0), []
 
     def flat(items: Tensors) -> Tensors:
-        made.append(Layout(plain(function(given.build(items)))))
+        made.append(Nesting(plain(function(given.build(items)))))
         return made[-1].tensors
 
     try:
@@ -98,16 +98,16 @@ def vectorized_map(function: Function, elements: Any) -> Any:
 def associative_scan(f: Function, elems: Any, reverse: bool = False, axis: int = 0) -> Any:
     if not callable(f):
         raise TypeError(f"`f` should be a callable. Received: f={f}")
-    layout, order = _layout("associative_scan", elems, axis)[0], -1 if reverse else 1
+    nesting, order = _nesting("associative_scan", elems, axis)[0], -1 if reverse else 1
 
     def to_front(tensors: Sequence[Any]) -> Tensors:
         return [rabbet.moveaxis(x, axis, 0) for x in tensors]
 
     def rebuilt(tensors: Tensors) -> Any:
-        return layout.build([rabbet.moveaxis(x, 0, axis) for x in tensors])
+        return nesting.build([rabbet.moveaxis(x, 0, axis) for x in tensors])
 
     def combine(earlier: Tensors, later: Tensors) -> Tensors:
-        return to_front(Layout(plain(f(rebuilt(earlier), rebuilt(later)))).tensors)
+        return to_front(Nesting(plain(f(rebuilt(earlier), rebuilt(later)))).tensors)
 
-    totals = associative.associative_scan(combine, [x[::order] for x in to_front(layout.tensors)])
+    totals = associative.associative_scan(combine, [x[::order] for x in to_front(nesting.tensors)])
     return rebuilt([x[::order] for x in totals])
