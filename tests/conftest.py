@@ -80,7 +80,7 @@ def executor(request, monkeypatch):
     """Runs the test once with each executor forced. Eager ops follow it only onto a real GPU:
     the emulator would build a library for each."""
     if request.param == "cuda" and request.getfixturevalue("gpu"):
-        monkeypatch.setattr(Primitive, "evaluate", Primitive._run_on_numpy)
+        monkeypatch.setattr(Primitive, "evaluate", Primitive.run_on_numpy)
     monkeypatch.setenv("RABBET_EXECUTOR", request.param)
     return request.param
 

@@ -1,7 +1,9 @@
 import os
+import queue
 import subprocess
 import sys
 import textwrap
+import threading
 
 import numpy as np
 import optree
@@ -78,6 +80,13 @@ def check_gradients(function, arrays, executor, second_order=True):
     expected = [(a - b) / 2e-6 for a, b in zip(above, below)]
     second = rabbet.grad(weighted_sum(curved), range(len(arrays)))
     assert_close(rabbet.jit(second, executor=executor)(*map(exact, wide)), expected, 1e-5)
+
+
+def in_a_thread(job, timeout=60):
+    """The result of `job`, unless it takes too long."""
+    results = queue.SimpleQueue()
+    threading.Thread(target=lambda: results.put(job()), daemon=True).start()
+    return results.get(timeout=timeout)
 
 
 def run_python(code, cwd=None, check=True, **environment):

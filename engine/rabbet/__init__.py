@@ -1,9 +1,10 @@
 """A small tensor engine. `__all__` is its public surface, and any other submodule is internal."""
 
 from rabbet import distributed, nn
+from rabbet import pickles as _pickles
 from rabbet.core.errors import BoundsError, ShapeError, TracingError
+from rabbet.core.primitive import Primitive as _Primitive
 from rabbet.core.tensors import Tensor
-from rabbet.ops import associative as _associative  # noqa: F401
 from rabbet.ops.creation import arange, cast, full, ones, ones_like, tensor, zeros, zeros_like
 from rabbet.ops.elementwise import (
     abs,
@@ -56,7 +57,9 @@ from rabbet.ops.elementwise import (
     tanh,
     where,
 )
+from rabbet.ops.exchange import from_dlpack
 from rabbet.ops.indexing import argsort, sort, take, take_along_axis, update
+from rabbet.ops.methods import attach_methods as _attach_methods
 from rabbet.ops.products import einsum, matmul
 from rabbet.ops.reductions import all, any, argmax, argmin, cumsum, max, mean, min, prod, sum
 from rabbet.ops.shapes import (
@@ -75,16 +78,20 @@ from rabbet.ops.shapes import (
     transpose,
     unstack,
 )
-from rabbet.ops.subscript import subscript as _subscript  # noqa: F401
 from rabbet.ops.variable import Variable
 from rabbet.runtime.devices import device
-from rabbet.runtime.exchange import from_dlpack
+from rabbet.runtime.eager import DeviceEvaluator as _DeviceEvaluator
 from rabbet.runtime.jit import jit
 from rabbet.transforms.autodiff import grad, stop_gradient, value_and_grad
 from rabbet.transforms.control.branches import cond, switch
 from rabbet.transforms.control.scan import scan
 from rabbet.transforms.control.while_loop import while_loop
 from rabbet.transforms.custom import custom_gradient
+
+# The lowest layer needs these two things from higher ones, which it cannot import.
+_attach_methods()
+_Primitive.evaluator = _DeviceEvaluator()
+_pickles.keep_old_paths()
 
 __all__ = [
     "BoundsError",

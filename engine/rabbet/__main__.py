@@ -16,13 +16,13 @@ from rabbet_kernels.errors import DeviceError
 def info() -> str:
     """Print what compiled functions run on, and return that executor's name."""
     rabbet.jit(rabbet.negative)(np.float32(1))  # Finds out whether the first choice works.
-    target = devices.choose()
+    executor = devices.choose()
     facts = {"device": "CPU", "compiler": "none", "cache": "none"}
-    if target.executor != "numpy":
-        facts = devices.open_device(target).describe()
-    for name, value in {"executor": target.executor, **facts}.items():
+    if executor.name != "numpy":
+        facts = devices.open_device(executor).describe()
+    for name, value in {"executor": executor.name, **facts}.items():
         print(f"{name + ':':10}{value}")
-    return target.executor
+    return executor.name
 
 
 def check() -> int:

@@ -163,4 +163,4 @@ def check(model: Any, x: Any, y: Any = None) -> CheckReport:
     if gradients and (gap := _difference(eager.gradients, gradients)) > _HALF_TOLERANCE:
         first.setdefault("gap", f"The gradients differ when compiled, by {gap:.1e}.")
     table = Table(["layer", "declared", "computed", "difference", "not finite"], rows)
-    return CheckReport(table, [*problems, *first.values()], devices.choose().executor)
+    return CheckReport(table, [*problems, *first.values()], devices.choose().name)

@@ -63,7 +63,7 @@ def profile(
 
     `trace` names a JSON file to write, for chrome://tracing or Perfetto.
     """
-    if (executor := devices.choose().executor) == "numpy":
+    if (executor := devices.choose().name) == "numpy":
         raise RuntimeError("profile times compiled kernels, and the numpy executor has none.")
     batch = as_batch(model, (x,) if y is None else (x, y))
     if y is not None:

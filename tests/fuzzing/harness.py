@@ -134,7 +134,7 @@ def compiling_together():
 
     def load_if_stored(cache, sources):
         sources = list(sources)
-        if not all(source in cache._by_source or cache._load_stored(source) for source in sources):
+        if not all(map(cache._is_at_hand, sources)):
             wanted[cache] += sources
             raise Postponed
         return load(cache, sources)

@@ -4,28 +4,44 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from rabbet.core.state import Frame
-    from rabbet.core.trace import Trace
-    from rabbet.guards.reads import Reads
-    from rabbet.runtime.stopwatch import Stopwatch
-    from rabbet.transforms.tape import Tape
+from rabbet.core.tensors import Tensor, Tracer
+
+
+class Recorder(Protocol):
+    """A tape, as the primitives and conversions see it."""
+
+    is_replayed: bool
+
+    def follows(self, x: Tensor) -> bool: ...
+    def record(
+        self, primitive: Any, inputs: Sequence[Tensor], params: Any, outputs: Sequence[Tensor]
+    ) -> None: ...
+    def note_exit(self, x: Tensor, is_number: bool) -> None: ...
+    def note_return(self, x: Tensor) -> None: ...
+
+
+class PendingWrites(Protocol):
+    """A frame, as the cells see it."""
+
+    values: dict[Any, Tensor]
+    written: dict[Any, Tensor]
+
+    def read(self, cell: Any) -> Tensor: ...
+    def first_read(self, cell: Any) -> Tensor: ...
 
 
 class _Context(threading.local):
-    trace: Trace | None = None
-    frame: Frame | None = None
-    tapes: tuple[Tape, ...] = ()
+    trace: Tracer | None = None
+    frame: PendingWrites | None = None
+    tapes: tuple[Recorder, ...] = ()
     place: str | None = None  # "cpu" or "gpu:N", inside a `device` block.
     runs_ahead: bool = False  # See `devices.running_ahead`.
-    reads: Reads | None = None  # While `jit` traces.
     # Stands for one loop over batches that runs no code of the user's between its steps.
     quiet_loop: object = None
     has_free_sizes: bool = False  # In an export, whose ops must be the same at any size.
-    stopwatch: Stopwatch | None = None
     layer: str = ""  # The path of the layer that is running, for errors and printed graphs.
     loss: str = ""  # The name of the loss that is running.
     handles_gradient: bool = False  # In the forward pass of a custom gradient.

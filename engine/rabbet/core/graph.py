@@ -6,21 +6,12 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from rabbet.core.context import context
+from rabbet.core.primitive import Primitive
+from rabbet.core.spec import Value
 from rabbet.core.tensors import Tensor
-from rabbet_kernels.ir.dtypes import Array, Shape
-
-if TYPE_CHECKING:
-    from rabbet.core.primitive import Primitive
-
-
-@dataclass(eq=False, slots=True)
-class Value:
-    shape: Shape
-    dtype: str
-    constant: Array | None = None
 
 
 class Node(NamedTuple):

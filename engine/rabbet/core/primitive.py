@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
-import rabbet
 from rabbet.core.context import context
 from rabbet.core.dtypes import INEXACT
-from rabbet.core.tensors import TINY, Spec, Tensor
-from rabbet.runtime import devices
+from rabbet.core.spec import Spec
+from rabbet.core.tensors import Tensor
 from rabbet_kernels import reference
+from rabbet_kernels.common.program import Storage
 from rabbet_kernels.ir.memory import View
 
 Params = Mapping[str, Any]
@@ -21,6 +21,20 @@ Gradients = Sequence[Tensor | None]
 GradientRule = Callable[..., Tensor]
 
 PRIMITIVES: dict[str, Primitive] = {}
+# Results this small stay on the host, and under tracing are computed at once if they can be. That
+# keeps arithmetic on shapes cheap and concrete, without baking large arrays into a graph.
+TINY = 16
+
+
+class Evaluator(Protocol):
+    """Does eager work on the chosen device. The runtime has the one that is installed."""
+
+    def apply(
+        self, primitive: Primitive, inputs: Sequence[Tensor], params: Params, specs: list[Spec]
+    ) -> list[Tensor]: ...
+
+    def adopt(self, foreign: Any) -> Storage:
+        """A copy of another library's array, on the GPU that holds it."""
 
 
 class Batch(NamedTuple):
@@ -64,6 +78,7 @@ class Primitive:
     decompose: Callable[..., Tensor | Sequence[Tensor]] | None = None
     flops: Callable[..., int] | None = None
     moved: Callable[..., View] | None = None
+    evaluator: ClassVar[Evaluator]
 
     def __post_init__(self) -> None:
         PRIMITIVES[self.name] = self
@@ -101,12 +116,9 @@ class Primitive:
         return any(tape.follows(x) for tape in context.tapes for x in inputs)
 
     def evaluate(self, inputs: Sequence[Tensor], params: Params, specs: list[Spec]) -> list[Tensor]:
-        gpu = devices.choose().gpu
-        if gpu and not (_are_tiny([*inputs, *specs]) and all(x.device == "cpu" for x in inputs)):
-            return rabbet.runtime.executors.run_eagerly(gpu, self, inputs, params, specs)
-        return self._run_on_numpy(inputs, params, specs)
+        return self.evaluator.apply(self, inputs, params, specs)
 
-    def _run_on_numpy(
+    def run_on_numpy(
         self, inputs: Sequence[Tensor], params: Params, specs: list[Spec]
     ) -> list[Tensor]:
         if self.decompose and self.name not in reference.KERNELS:
@@ -120,10 +132,10 @@ class Primitive:
 
     def fold(self, inputs: Sequence[Tensor], params: Params, specs: list[Spec]) -> list[Tensor]:
         """The outputs of constant inputs, if better computed than traced, else an empty list."""
-        if not _are_tiny(specs):
+        if not are_tiny(specs):
             return []
         try:
-            return self._run_on_numpy(inputs, params, specs)
+            return self.run_on_numpy(inputs, params, specs)
         except ValueError:
             return []  # This may be a branch that never runs. If it does, the graph raises.
 
@@ -149,7 +161,7 @@ class Primitive:
         ]
 
 
-def _are_tiny(values: Sequence[Tensor | Spec]) -> bool:
+def are_tiny(values: Sequence[Tensor | Spec]) -> bool:
     return all(math.prod(value.shape) <= TINY for value in values)
 
 
@@ -206,11 +218,6 @@ class Collective(Primitive):
     """Every rank must apply it, so no pass may fold, merge or drop it on one of them."""
 
     can_raise: bool = True
-
-    def evaluate(self, inputs: Sequence[Tensor], params: Params, specs: list[Spec]) -> list[Tensor]:
-        if gpu := devices.choose().gpu:  # Also if it is tiny, so that all ranks take one route.
-            return rabbet.runtime.executors.run_eagerly(gpu, self, inputs, params, specs)
-        return self._run_on_numpy(inputs, params, specs)
 
     def fold(self, inputs: Sequence[Tensor], params: Params, specs: list[Spec]) -> list[Tensor]:
         return []

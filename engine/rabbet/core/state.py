@@ -1,40 +1,73 @@
-"""Mutable state. A cell holds a tensor; a frame holds back writes to cells."""
+"""Mutable state. A cell holds a tensor; a frame holds back writes to cells; a snapshot keeps what
+one thread reads consistent while others write."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import itertools
+import threading
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from rabbet.core.context import context
+from rabbet.core.context import PendingWrites, context
 from rabbet.core.dtypes import INEXACT
+from rabbet.core.locks import Claim, holding
 from rabbet.core.primitive import Alias, identity, same_spec
 from rabbet.core.tensors import Tensor
-from rabbet_kernels.common.device import Device, Storage, device_lock
+from rabbet_kernels.common.device import Device
+from rabbet_kernels.common.forks import at_fork
+from rabbet_kernels.common.program import Storage
 
 # Has the value of its first input, a variable's new one, and passes its gradient to the second, the
 # old one. So a variable's gradient adds up over all its reads, and no assignment is differentiated.
 _assigned = Alias("assigned", same_spec, [None, lambda grad, out, new, old: grad])
 
 
+_versions = itertools.count()
+# For each thread that is inside `snapshot`, the values that it has read or been handed.
+_snapshots: dict[int, dict[Cell, Tensor]] = {}
+at_fork(after_in_child=_snapshots.clear)
+
+
+class Stored(NamedTuple):
+    """Where a variable's value is: in a tensor, in a buffer that only programs see, or in both.
+
+    While its version stands, a program that has bound the variable may go on using that address.
+    """
+
+    version: int
+    tensor: Tensor | None
+    device: Device | None = None
+    buffer: Storage | None = None
+    is_buffer_stale: bool = False
+
+    @property
+    def array(self) -> Storage:
+        if self.buffer is not None:
+            return self.buffer
+        assert self.tensor is not None
+        return self.tensor.storage
+
+    @property
+    def has_fixed_address(self) -> bool:
+        """A CUDA graph needs its variables to stay where they are. On the host they may move."""
+        return self.buffer is not None and not isinstance(self.buffer, np.ndarray)
+
+
 class Cell:
     """The storage of a variable.
 
-    Tensors are immutable, yet a compiled step overwrites a variable in place, and a CUDA graph
-    needs it at a fixed address. So the value lives in a tensor, in a buffer that only programs
-    see, or in both, and is copied across when the other is asked for.
+    Tensors are immutable, yet a compiled step overwrites a variable in place. So it writes to a
+    buffer of the cell's own, and the value moves between that and a tensor on demand. Each move
+    replaces `stored` as a whole, so threads that only read need no lock against each other.
     """
-
-    # Changes just before that happens to any cell. While it stands still, a compiled step need not
-    # look at its cells again.
-    epoch = 0
 
     def __init__(self, tensor: Tensor) -> None:
         self.spec = tensor.spec
-        self._tensor: Tensor | None = Tensor.holding(tensor.storage)
-        self._buffer: tuple[Device, Storage] | None = None
-        self._is_buffer_stale = False
+        self.stored = Stored(next(_versions), Tensor.holding(tensor.storage))
+        self._reading = Claim.on([self])
 
     def __reduce__(self) -> tuple[type[Cell], tuple[Tensor]]:
         return Cell, (self.read_stored(),)
@@ -51,44 +84,95 @@ class Cell:
 
     def write(self, tensor: Tensor) -> None:
         # Tapes tell tensors apart by identity, so two cells must never hold the same one.
-        self.write_to(context.frame, identity(tensor))
+        _write_to(context.frame, {self: identity(tensor)})
 
     def read_stored(self) -> Tensor:
-        with device_lock:
-            if self._tensor is None:
-                assert self._buffer is not None
-                _, array = self._buffer
-                Cell.epoch += 1
-                if isinstance(array, np.ndarray):  # Its address does not matter, so give it away.
-                    self._tensor, self._buffer = Tensor.holding(array), None
-                else:
-                    self._tensor = Tensor.holding(array.copy())
-            return self._tensor
+        """The value outside any frame."""
+        seen = _snapshots.get(threading.get_ident(), {})
+        return seen[self] if self in seen else holding(self._reading, self._read_into, seen)
 
-    def write_to(self, frame: Frame | None, tensor: Tensor) -> None:
-        if frame is not None:
-            frame.values[self] = frame.written[self] = tensor
-            return
-        with device_lock:
-            Cell.epoch += 1
-            self._tensor, self._is_buffer_stale = tensor, True
+    def _read_into(self, seen: dict[Cell, Tensor]) -> Tensor:
+        return seen[self] if self in seen else seen.setdefault(self, self._as_tensor())
 
-    def buffer(self, device: Device, writable: bool) -> Storage:
-        """The array for a program to bind. The caller holds `device_lock`."""
-        if self._buffer is None or self._buffer[0] is not device:
-            value = self.read_stored().storage
-            placed = device.place(value, copy=writable)
-            if placed is value:
-                return placed
-            Cell.epoch += 1
-            self._buffer, self._tensor, self._is_buffer_stale = (device, placed), None, False
-        elif self._is_buffer_stale:
-            device.overwrite(self._buffer[1], self.read_stored().storage)
-        self._is_buffer_stale = False
-        if writable and self._tensor is not None:
-            Cell.epoch += 1
-            self._tensor = None
-        return self._buffer[1]
+    def _as_tensor(self) -> Tensor:
+        stored = self.stored
+        if stored.tensor is not None:
+            return stored.tensor
+        if stored.has_fixed_address:
+            tensor = Tensor.holding(stored.array.copy())
+            self.stored = stored._replace(version=next(_versions), tensor=tensor)
+        else:
+            tensor = Tensor.holding(stored.array)
+            self.stored = Stored(next(_versions), tensor)
+        return tensor
+
+    def _store(self, tensor: Tensor) -> None:
+        if (stored := self.stored).has_fixed_address:
+            self.stored = Stored(next(_versions), tensor, stored.device, stored.buffer, True)
+        else:
+            self.stored = Stored(next(_versions), tensor)
+
+    def place(self, device: Device, writable: bool) -> Stored:
+        """Put the value where a program can bind it. The caller holds a claim on the cell."""
+        stored = self.stored
+        if stored.device is not device:
+            tensor = self._as_tensor()
+            placed = device.place(tensor.storage, copy=writable)
+            if placed is not tensor.storage:
+                stored = Stored(next(_versions), None, device, placed)
+            elif (stored := self.stored).buffer is not None:
+                stored = Stored(next(_versions), tensor)
+        elif stored.tensor is not None and (writable or stored.is_buffer_stale):
+            if stored.is_buffer_stale:
+                device.overwrite(stored.array, stored.tensor.storage)
+            stored = Stored(
+                next(_versions), None if writable else stored.tensor, device, stored.array
+            )
+        self.stored = stored
+        return stored
+
+
+def update_snapshots(written: Collection[Cell]) -> None:
+    """Call this before overwriting some cells, under a claim on them.
+
+    Another thread that has read one of them is handed the old values of all, so that it sees none
+    of this write. One that has not will see all of it.
+    """
+    for thread, seen in _snapshots.copy().items():
+        if thread == threading.get_ident():
+            for cell in written:
+                seen.pop(cell, None)
+        elif any(cell in seen for cell in written):
+            for cell in written:
+                cell._read_into(seen)
+
+
+@contextlib.contextmanager
+def snapshot() -> Iterator[None]:
+    """Eager code in this block sees all of another thread's step, or none of it."""
+    thread = threading.get_ident()
+    if thread in _snapshots:
+        yield
+        return
+    try:
+        _snapshots[thread] = {}
+        yield
+    finally:
+        _snapshots.pop(thread, None)
+
+
+def _store_all(values: Mapping[Cell, Tensor]) -> None:
+    update_snapshots(values)
+    for cell, tensor in values.items():
+        cell._store(tensor)
+
+
+def _write_to(frame: PendingWrites | None, values: Mapping[Cell, Tensor]) -> None:
+    if frame is not None:
+        frame.values.update(values)
+        frame.written.update(values)
+    elif values:
+        holding(Claim.on(values, values), _store_all, values)
 
 
 class Frame:
@@ -106,15 +190,14 @@ class Frame:
         return cell.read_stored() if self.parent is None else self.parent.read(cell)
 
     def commit(self) -> None:
-        for cell, tensor in self.written.items():
-            cell.write_to(self.parent, tensor)
+        _write_to(self.parent, self.written)
 
 
 @contextlib.contextmanager
 def transaction() -> Iterator[Frame]:
     """Hold back assignments until the block ends, and drop them if it raises."""
     frame = Frame()
-    with context.using(frame=frame):
+    with snapshot(), context.using(frame=frame):
         yield frame
     try:
         frame.commit()

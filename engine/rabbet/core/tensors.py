@@ -2,41 +2,107 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from rabbet.core.errors import TracingError, locate, running_code
-from rabbet.core.operators import Operators
-from rabbet_kernels.common.device import Device, Storage, on_host
-from rabbet_kernels.ir.dtypes import NAMES, Array, Shape
-
-if TYPE_CHECKING:
-    from rabbet.core.graph import Value
-    from rabbet.core.trace import Trace
+from rabbet.core.spec import Spec, Value
+from rabbet_kernels.common.device import Device
+from rabbet_kernels.common.program import Storage, on_host
+from rabbet_kernels.ir.dtypes import ITEMSIZE, NAMES, Array, Shape
 
 
-# Results this small stay on the host, and under tracing are computed at once if they can be. That
-# keeps arithmetic on shapes cheap and concrete, without baking large arrays into a graph.
-TINY = 16
+class TensorLike:
+    """What `Tensor` and `Variable` share.
 
+    Operators and most methods need the ops, so `rabbet.ops.methods` attaches them.
+    """
 
-class Spec(NamedTuple):
-    """All that is known of a tensor before it is computed."""
-
+    __slots__ = ()
+    __array_priority__ = 100  # Makes `array + tensor` a tensor.
     shape: Shape
     dtype: str
 
-    def __str__(self) -> str:
-        return f"{self.dtype} of shape {self.shape}"
+    def __rabbet_tensor__(self) -> Tensor:
+        raise NotImplementedError
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZE[self.dtype]
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("A scalar tensor has no length.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[i] for i in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return bool(self.__rabbet_tensor__().array)
+
+    def __int__(self) -> int:
+        return int(self.__rabbet_tensor__().array.item())
+
+    def __index__(self) -> int:
+        return self.__rabbet_tensor__().array.__index__()
+
+    def __format__(self, spec: str) -> str:
+        return format(self.__rabbet_tensor__().array.item(), spec) if spec else str(self)
+
+    if TYPE_CHECKING:  # What is attached.
+
+        def _op(self, *args: Any, **kwargs: Any) -> Tensor: ...
+        def _conversion(self, *args: Any, **kwargs: Any) -> Any: ...
+
+        __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _op
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _op
+        __matmul__ = __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = _op
+        __rmatmul__ = __rand__ = __ror__ = __rxor__ = __rlshift__ = __rrshift__ = _op
+        __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _op  # type: ignore[assignment]
+        __neg__ = __pos__ = __abs__ = __invert__ = __getitem__ = _op
+        sum = mean = prod = max = min = any = all = argmax = argmin = var = std = _op
+        astype = copy = conj = clip = round = dot = cumsum = cumprod = trace = argsort = _op
+        reshape = transpose = swapaxes = squeeze = flatten = ravel = repeat = take = diagonal = _op
+        numpy = item = tolist = tobytes = nonzero = __array__ = __array_function__ = _conversion
+        __float__ = __complex__ = __round__ = __dlpack__ = _conversion
+        T: Tensor
+        real: Tensor
+        imag: Tensor
 
 
-class Tensor(Operators):
+class Tracer(Protocol):
+    """A trace, as its tensors and the primitives see it."""
+
+    is_replayed: bool
+
+    def apply(
+        self, primitive: Any, inputs: Sequence[Tensor], params: Any, specs: list[Spec]
+    ) -> list[Tensor]: ...
+    def varies(self, tensor: Tensor) -> bool: ...
+    def demand_values(self, tensor: Tensor, op: str | None) -> Array: ...
+
+
+class Tensor(TensorLike):
     """An immutable array. Make one with `rabbet.tensor`."""
 
     _array: Storage | None = None
     _placed: tuple[Device, Storage] | None = None
-    _trace: Trace | None = None
+    _trace: Tracer | None = None
     _value: Value
     # What these integers were before a cast that may have hidden a bad one, if someone noted it.
     uncast: Tensor | None = None
@@ -51,7 +117,7 @@ class Tensor(Operators):
         return tensor
 
     @staticmethod
-    def standing_for(value: Value, trace: Trace) -> Tensor:
+    def standing_for(value: Value, trace: Tracer) -> Tensor:
         tensor = Tensor()
         tensor.shape, tensor.dtype = value.shape, value.dtype
         tensor._value, tensor._trace = value, trace
@@ -71,7 +137,10 @@ class Tensor(Operators):
     @property
     def storage(self) -> Storage:
         """The values themselves, wherever they are. They must not be changed."""
-        return self._guess(self.misuse()) if self._array is None else self._array
+        if self._array is not None:
+            return self._array
+        assert self._trace is not None
+        return self._trace.demand_values(self, None)
 
     @property
     def array(self) -> Array:
@@ -80,19 +149,7 @@ class Tensor(Operators):
 
     def values_for(self, op: str) -> Array:
         """The values, for an op whose result's shape depends on them."""
-        if self._trace is not None and self._trace.is_open:
-            refusal = TracingError(
-                f"{locate(op)} cannot be traced: the shape of its result depends on the values "
-                f"of a tensor ({self.spec}), and a compiled step's shapes are fixed."
-            )
-            return self._guess(refusal)
-        return self.array
-
-    def _guess(self, refusal: TracingError) -> Array:
-        values = self._trace.guess(self) if self._trace and self._trace.is_open else None
-        if values is None:
-            raise refusal
-        return values
+        return self.array if self._trace is None else self._trace.demand_values(self, op)
 
     @property
     def device(self) -> str:
@@ -110,26 +167,6 @@ class Tensor(Operators):
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.storage.__dlpack_device__()
-
-    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
-        if copy is False:
-            raise BufferError("Tensors are immutable, so only a copy of one can be handed over.")
-        storage = self.leaving().storage
-        return (storage.copy() if isinstance(storage, np.ndarray) else storage).__dlpack__(
-            **options
-        )
-
-    def misuse(self) -> TracingError:
-        if self._trace is not None and self._trace.is_open:
-            return TracingError(
-                f"{running_code()} needs the value of a tensor ({self.spec}) that is being "
-                "traced, and has none yet. Use `cond` or `where` in place of `if`, and tensor ops "
-                "in place of NumPy, `int` and `float`."
-            )
-        return TracingError(
-            f"A traced tensor ({self.spec}) was used after its trace had ended. Return it from the "
-            "compiled function, branch or loop that made it, or assign it to a variable."
-        )
 
     def __repr__(self) -> str:
         if self._array is None:

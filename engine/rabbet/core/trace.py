@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from rabbet.core.context import context
+from rabbet.core.context import Recorder, context
+from rabbet.core.errors import TracingError, locate, running_code
 from rabbet.core.graph import Graph, Node, Value
 from rabbet.core.primitive import Params, Primitive
 from rabbet.core.simplify import simplify
 from rabbet.core.state import Cell, Frame
 from rabbet.core.tensors import Spec, Tensor
-from rabbet.transforms.tape import Tape
 from rabbet_kernels.ir.dtypes import Array
 
 
@@ -31,8 +31,11 @@ class Trace(Frame):
 
     def __init__(self, is_replayed: bool) -> None:
         super().__init__()
-        self.outer, self.is_replayed = context.trace, is_replayed
-        self._tapes: tuple[Tape, ...] = (*context.tapes, *(self.outer._tapes if self.outer else ()))
+        self.outer, self.is_replayed = current_trace(), is_replayed
+        self._tapes: tuple[Recorder, ...] = (
+            *context.tapes,
+            *(self.outer._tapes if self.outer else ()),
+        )
         self.is_open = True
         self.nodes: list[Node] = []
         self._producers: dict[Value, Node] = {}  # Of the first `_indexed` nodes.
@@ -52,6 +55,31 @@ class Trace(Frame):
         """Values made up for a tensor that has none, which only shape inference can do with."""
         return self.outer.guess(tensor) if self.outer else None
 
+    def demand_values(self, tensor: Tensor, op: str | None) -> Array:
+        """Some code wants the values of one of this trace's tensors: `op`, if it is an op."""
+        values = self.guess(tensor) if self.is_open else None
+        if values is None:
+            raise self._misuse(tensor, op)
+        return values
+
+    def _misuse(self, tensor: Tensor, op: str | None = None) -> TracingError:
+        if not self.is_open:
+            return TracingError(
+                f"A traced tensor ({tensor.spec}) was used after its trace had ended. Return it "
+                "from the compiled function, branch or loop that made it, or assign it to a "
+                "variable."
+            )
+        if op is not None:
+            return TracingError(
+                f"{locate(op)} cannot be traced: the shape of its result depends on the values "
+                f"of a tensor ({tensor.spec}), and a compiled step's shapes are fixed."
+            )
+        return TracingError(
+            f"{running_code()} needs the value of a tensor ({tensor.spec}) that is being "
+            "traced, and has none yet. Use `cond` or `where` in place of `if`, and tensor ops "
+            "in place of NumPy, `int` and `float`."
+        )
+
     def varies(self, tensor: Tensor) -> bool:
         """False for a constant. One that an eager tape follows is none: it needs a gradient."""
         return tensor.is_traced or any(tape.follows(tensor) for tape in self._tapes)
@@ -63,8 +91,8 @@ class Trace(Frame):
         if not self.varies(tensor):
             return Value(tensor.shape, tensor.dtype, tensor.array)
         if tensor not in self.captured:
-            if owner is not None and not self._is_inside(owner):
-                raise tensor.misuse()
+            if isinstance(owner, Trace) and not self._is_inside(owner):
+                raise owner._misuse(tensor)
             self.captured[tensor] = Value(tensor.shape, tensor.dtype)
         return self.captured[tensor]
 
@@ -121,6 +149,10 @@ class Trace(Frame):
             [*map(self.first_read, cells), *arguments], [*self.written.values(), *results]
         )
         return Traced(simplify(graph), cells, len(self.written))
+
+
+def current_trace() -> Trace | None:
+    return cast(Trace | None, context.trace)
 
 
 @contextlib.contextmanager

@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import os
 import sys
 import threading
 from collections.abc import Iterator
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any, ClassVar, Protocol
 
-from rabbet.core.context import context
 from rabbet.guards.facts import Edits
+from rabbet_kernels.common.forks import at_fork
 
 
 class Listener(Protocol):
@@ -24,6 +24,10 @@ class Listener(Protocol):
     settled: dict[int, set[str]]  # By an object's id, the attributes that need no more telling.
 
     def note(self, owner: Any, name: str, reader: FrameType) -> None: ...
+
+
+# The one that this thread is tracing for.
+current_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
 class Configurable(abc.ABC):  # noqa: B024
@@ -39,7 +43,7 @@ class Announcing:
 
     def __setattr__(self, name: str, value: Any) -> None:
         for listener in _hooks.listeners:
-            if listener is not context.reads:
+            if listener is not current_listener.get():
                 listener.set_by_others.add((id(self), name))
         super().__setattr__(name, value)
         Edits.count += 1
@@ -50,7 +54,7 @@ class Announcing:
 
 
 def _get_and_tell(owner: Any, name: str) -> Any:
-    listener = context.reads
+    listener = current_listener.get()
     if listener is not None and name not in listener.settled.get(id(owner), ()):
         listener.note(owner, name, sys._getframe(1))
     return object.__getattribute__(owner, name)
@@ -73,13 +77,12 @@ class _Hooks:
     def forget_other_threads(self) -> None:
         self.lock = threading.RLock()
         for listener in self.listeners:
-            if listener is not context.reads:
+            if listener is not current_listener.get():
                 self.leave(listener)
 
 
 _hooks = _Hooks()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_hooks.forget_other_threads)
+at_fork(after_in_child=_hooks.forget_other_threads)
 
 
 def hook(kind: type) -> bool:
@@ -97,11 +100,13 @@ def _is_mutable(kind: type) -> bool:
 
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
+    outer = current_listener.get()
     try:
         with _hooks.lock:
             _hooks.listeners += (listener,)
         hook(Announcing)
-        with context.using(reads=listener):
-            yield
+        current_listener.set(listener)
+        yield
     finally:
+        current_listener.set(outer)
         _hooks.leave(listener)

@@ -18,7 +18,7 @@ from types import (
     ModuleType,
     SimpleNamespace,
 )
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -33,7 +33,7 @@ from rabbet.guards.facts import (
     contents,
     is_same,
 )
-from rabbet.guards.hooks import Announcing, Configurable, hook
+from rabbet.guards.hooks import Announcing, Configurable, current_listener, hook
 from rabbet.guards.paths import WHOLE, Path, loads, paths_from_attribute
 
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
@@ -292,3 +292,8 @@ class Reads:
                     continue
             (announced if key in self._announced and not by_user else polled).append(fact)
         return Guards(polled, announced)
+
+
+def current_reads() -> Reads | None:
+    """Those of the trace that this thread is making for `jit`."""
+    return cast("Reads | None", current_listener.get())

@@ -7,7 +7,8 @@ from rabbet.core.errors import shape_error
 from rabbet.core.primitive import Batch
 from rabbet.core.tensors import Tensor
 from rabbet.ops.arguments import as_ints
-from rabbet.ops.shapes import all_mapped, moveaxis, reshape
+from rabbet.ops.movement import all_mapped
+from rabbet.ops.shapes import moveaxis, reshape
 from rabbet_kernels.ir.dtypes import Shape
 from rabbet_kernels.ir.window import Span, Window
 

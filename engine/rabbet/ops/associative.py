@@ -1,10 +1,11 @@
 """Running totals under any associative function, in linear work and logarithmic depth."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from rabbet.core.tensors import Tensor
 from rabbet.ops.shapes import concatenate, reshape, stack
-from rabbet.transforms.control.staging import Tensors
+
+Tensors = Sequence[Tensor]
 
 
 def _interleave(even: Tensor, odd: Tensor) -> Tensor:

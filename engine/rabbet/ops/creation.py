@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-import rabbet
 from rabbet.core import dtypes
 from rabbet.core.context import context
 from rabbet.core.dtypes import NARROWED, OF_PYTHON_TYPE
 from rabbet.core.primitive import Elementwise, Movement
 from rabbet.core.tensors import Spec, Tensor
-from rabbet.runtime.exchange import from_dlpack, is_on_a_gpu
+from rabbet.ops.arguments import as_shape
+from rabbet.ops.exchange import from_dlpack, is_on_a_gpu
+from rabbet.ops.movement import broadcast, stack_tensors
 from rabbet_kernels import reference
 from rabbet_kernels.ir.dtypes import FLOATS, INTEGERS, ITEMSIZE, NAMES, NUMPY, Array
 from rabbet_kernels.ir.memory import View
@@ -100,7 +101,7 @@ def tensor(value: Any, dtype: Any = None) -> Tensor:
         x = from_dlpack(value)
         name = name or NARROWED.get(x.dtype)
     elif isinstance(value, list | tuple) and _holds_tensors(value):
-        x = rabbet.stack([tensor(item, name) for item in value] if name else value)
+        x = stack_tensors([tensor(item, name) for item in value] if name else promote(*value))
     else:
         array = host_array(value, name)
         # Any other kind of array may hand NumPy memory that it goes on using.
@@ -154,7 +155,7 @@ def promote(*operands: Any, inexact: bool = False) -> list[Tensor]:
 
 
 def full(shape: Any, value: Any, dtype: Any = None) -> Tensor:
-    return rabbet.broadcast_to(tensor(value, dtype), shape)
+    return broadcast(tensor(value, dtype), as_shape("broadcast_to", shape))
 
 
 def zeros(shape: Any, dtype: Any = "float32") -> Tensor:

@@ -14,8 +14,9 @@ from rabbet.core.tensors import Spec, Tensor
 from rabbet.ops.arguments import broadcast_shapes, check_axis, replace_axis
 from rabbet.ops.creation import arange, cast, full, tensor, zeros_like
 from rabbet.ops.elementwise import where
+from rabbet.ops.movement import all_mapped
 from rabbet.ops.reductions import positions_along
-from rabbet.ops.shapes import all_mapped, broadcast_to, moveaxis, reshape
+from rabbet.ops.shapes import broadcast_to, moveaxis, reshape
 from rabbet_kernels.ir.dtypes import COMPLEX
 
 

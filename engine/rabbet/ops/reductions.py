@@ -12,7 +12,8 @@ from rabbet.core.tensors import Spec, Tensor
 from rabbet.ops.arguments import Axes, check_axes, check_axis
 from rabbet.ops.creation import arange, cast, promote, tensor
 from rabbet.ops.elementwise import isnan, where
-from rabbet.ops.shapes import batch_by_shifting, broadcast_to, flip, reshape, squeeze
+from rabbet.ops.movement import batch_by_shifting
+from rabbet.ops.shapes import broadcast_to, flip, reshape, squeeze
 from rabbet_kernels.ir.dtypes import Shape, compute_dtype
 
 

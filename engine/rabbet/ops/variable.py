@@ -6,13 +6,12 @@ from typing import Any
 
 from rabbet.core.context import context
 from rabbet.core.errors import shape_error
-from rabbet.core.operators import Operators
 from rabbet.core.state import Cell
-from rabbet.core.tensors import Tensor
+from rabbet.core.tensors import Tensor, TensorLike
 from rabbet.ops.creation import tensor
 
 
-class Variable(Operators):
+class Variable(TensorLike):
     """A value that can be assigned, also inside `jit`. Its shape and dtype never change."""
 
     def __init__(self, value: Any, dtype: Any = None) -> None:

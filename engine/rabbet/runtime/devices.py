@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rabbet.core.context import context
-from rabbet_kernels.common.device import Device, device_lock
+from rabbet_kernels.common.device import Device
+from rabbet_kernels.common.forks import at_fork, fork_safe_lock
 from rabbet_kernels.cpu.device import CpuDevice
 from rabbet_kernels.cuda import driver
 from rabbet_kernels.cuda.device import CudaDevice
@@ -19,8 +20,8 @@ from rabbet_kernels.errors import DeviceError
 EXECUTORS = ("cuda", "c", "numpy")
 
 
-class Target(NamedTuple):
-    executor: str
+class Executor(NamedTuple):
+    name: str
     is_forced: bool  # Then it raises where it cannot work, instead of handing over to the next.
     gpu: CudaDevice | None = None
 
@@ -34,17 +35,17 @@ class _Machine:
         self.home = 0  # The GPU that is used unless another is named.
         self.core_sharers = 1
         self.unusable: set[str] = set()
-        self.targets: dict[tuple[str | None, ...], Target] = {}
+        self.choices: dict[tuple[str | None, ...], Executor] = {}
 
     def forget_gpus(self) -> None:
         if self.gpu_count:
             self.gpu_count = 0
-            self.targets.clear()
+            self.choices.clear()
 
 
 machine = _Machine()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: machine.forget_gpus())
+_lock = fork_safe_lock()  # Held while a device is found or started.
+at_fork(after_in_child=lambda: machine.forget_gpus())
 
 _cpu = functools.cache(CpuDevice)
 
@@ -56,7 +57,7 @@ def cpu() -> CpuDevice:
 def share_machine(local_rank: int, core_sharers: int) -> None:
     """Take one GPU, or a part of the cores, and leave the rest to other processes."""
     machine.home, machine.core_sharers = local_rank % max(_count_gpus(), 1), core_sharers
-    machine.targets.clear()
+    machine.choices.clear()
 
 
 def check_executor(name: str | None) -> None:
@@ -68,7 +69,7 @@ def give_up(executor: str, error: DeviceError) -> None:
     """Stop trying an executor that was not forced, with one warning."""
     fallback = "the CPU" if executor == "cuda" else "NumPy, which is much slower"
     machine.unusable.add(executor)
-    machine.targets.clear()
+    machine.choices.clear()
     warnings.warn(f"Rabbet will run on {fallback}. {error}", stacklevel=2)
 
 
@@ -79,7 +80,7 @@ def _count_gpus() -> int:
 
 
 def gpu(ordinal: int) -> CudaDevice:
-    with device_lock:
+    with _lock:
         if ordinal >= _count_gpus():
             found = f"only {_count_gpus()}" if _count_gpus() else "no NVIDIA GPU and driver"
             raise DeviceError(f"The cuda executor needs gpu:{ordinal}, but found {found}.")
@@ -88,34 +89,34 @@ def gpu(ordinal: int) -> CudaDevice:
         return machine.gpus[ordinal]
 
 
-def _choose(executor: str | None, setting: str | None, place: str | None) -> Target:
+def _choose(executor: str | None, setting: str | None, place: str | None) -> Executor:
     forced = executor or (setting or "").strip().lower() or None
     check_executor(forced)
     if place == "cpu" and executor is None:
         forced = None if forced == "cuda" else forced
     elif forced == "cuda" or (place and not forced):
         ordinal = int(place[4:]) if place and place != "cpu" else machine.home
-        return Target("cuda", True, gpu(ordinal))
+        return Executor("cuda", True, gpu(ordinal))
     elif not forced and "cuda" not in machine.unusable and _count_gpus():
         try:
-            return Target("cuda", False, gpu(machine.home))
+            return Executor("cuda", False, gpu(machine.home))
         except DeviceError as error:
             give_up("cuda", error)
-    return Target(forced or ("numpy" if "c" in machine.unusable else "c"), forced is not None)
+    return Executor(forced or ("numpy" if "c" in machine.unusable else "c"), forced is not None)
 
 
-def choose(executor: str | None = None) -> Target:
+def choose(executor: str | None = None) -> Executor:
     """`executor` comes first, then a `device` block, then RABBET_EXECUTOR, then the fastest."""
     key = (executor, os.environ.get("RABBET_EXECUTOR"), context.place)
-    if (target := machine.targets.get(key)) is None:
-        with device_lock:
-            target = machine.targets[key] = _choose(*key)
-    return target
+    if (chosen := machine.choices.get(key)) is None:
+        with _lock:
+            chosen = machine.choices[key] = _choose(*key)
+    return chosen
 
 
-def open_device(target: Target) -> Device:
-    with device_lock:
-        return target.gpu or cpu()
+def open_device(executor: Executor) -> Device:
+    with _lock:
+        return executor.gpu or cpu()
 
 
 def available() -> list[str]:

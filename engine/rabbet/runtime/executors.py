@@ -1,96 +1,97 @@
-"""Running a traced function, or one eager op, on the chosen executor."""
+"""Running a traced function on the chosen executor, from any number of threads at once."""
 
-import functools
+import array
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from rabbet.compiler.pipeline import compile_graph
 from rabbet.core.context import context
-from rabbet.core.graph import Graph, Node, Value
-from rabbet.core.primitive import Params, Primitive
-from rabbet.core.state import Cell, transaction
-from rabbet.core.tensors import Spec, Tensor
+from rabbet.core.locks import Claim, holding
+from rabbet.core.state import Stored, transaction, update_snapshots
+from rabbet.core.tensors import Tensor
 from rabbet.core.trace import Traced
 from rabbet.runtime import devices
-from rabbet_kernels.common.device import Device, Program, Storage, device_lock, on_host
+from rabbet.runtime.stopwatch import active_stopwatch
+from rabbet_kernels.common.device import Device
+from rabbet_kernels.common.program import Addresses, Storage, on_host
 from rabbet_kernels.errors import DeviceError
 
 Runner = Callable[[Sequence[Storage]], Sequence[Storage]]
 
+_stored_of, _version_of = operator.attrgetter("stored"), operator.attrgetter("version")
 
-def _run_on_numpy(traced: Traced, arrays: Sequence[Storage]) -> list[Storage]:
-    # A result may be a view of an argument, which its owner is free to change later.
-    arguments = [Tensor.holding(on_host(array).copy()) for array in arrays]
-    with context.using(place="cpu"):
-        outputs = traced.graph.replay([*(cell.read() for cell in traced.cells), *arguments])
-    with transaction():
-        for cell, value in zip(traced.cells[: traced.written], outputs):
-            cell.write(value)
-    return [x.array for x in outputs[traced.written :]]
+
+class _NumpyRunner:
+    def __init__(self, traced: Traced) -> None:
+        self._traced, self._written = traced, traced.cells[: traced.written]
+        self._claim = Claim.on(traced.cells, self._written)
+
+    def __call__(self, arrays: Sequence[Storage]) -> list[Storage]:
+        return holding(self._claim, self._run, arrays)
+
+    def _run(self, arrays: Sequence[Storage]) -> list[Storage]:
+        graph, cells, written = self._traced
+        # A result may be a view of an argument, which its owner is free to change later.
+        arguments = [Tensor.holding(on_host(x).copy()) for x in arrays]
+        with context.using(place="cpu"):
+            outputs = graph.replay([*(cell.read() for cell in cells), *arguments])
+        with transaction():
+            for cell, value in zip(self._written, outputs):
+                cell.write(value)
+        return [x.array for x in outputs[written:]]
+
+
+class _Binding:
+    """Where a program's variables lie on its device. Only those that have moved are looked up."""
+
+    def __init__(self, traced: Traced, device: Device) -> None:
+        self._cells, self._written, self._device = traced.cells, traced.written, device
+        self._last = [-1] * len(self._cells), array.array("q", [0] * len(self._cells))
+
+    def current(self) -> tuple[Addresses, list[Stored]]:
+        """The addresses, and the memory there, for a caller that holds a claim on the variables."""
+        stored = list(map(_stored_of, self._cells))
+        versions, addresses = self._last
+        if list(map(_version_of, stored)) != versions:
+            addresses = addresses[:]
+            for i, version in enumerate(versions):
+                if stored[i].version != version:
+                    stored[i] = self._cells[i].place(self._device, writable=i < self._written)
+                    addresses[i] = self._device.address_of(stored[i].array)
+            self._last = list(map(_version_of, stored)), addresses
+        return addresses, stored
 
 
 class _DeviceRunner:
     def __init__(self, traced: Traced, device: Device) -> None:
-        self._device, self._cells, self._written = device, traced.cells, traced.written
-        with device_lock:
-            plan = compile_graph(traced.graph, len(traced.cells), traced.written, device)
-            self._plan, self._program = plan, device.load(plan)
-        self._bound_at = -1
-
-    def _bind(self) -> None:
-        cells = enumerate(self._cells)
-        self._program.bind([cell.buffer(self._device, i < self._written) for i, cell in cells])
-        self._bound_at = Cell.epoch
+        self._plan = compile_graph(traced.graph, len(traced.cells), traced.written, device)
+        self._program = device.load(self._plan)
+        self._binding, self._written = _Binding(traced, device), traced.cells[: traced.written]
+        self._claim = Claim.on(traced.cells, self._written)
 
     def __call__(self, arrays: Sequence[Storage]) -> Sequence[Storage]:
-        with device_lock:
-            if watch := context.stopwatch:
-                watch.prepare(self._plan, self._cells[: self._written])
-            if self._bound_at != Cell.epoch:
-                self._bind()
-            if watch:
-                results, watch.seconds_in_plans = self._program.run_timed(arrays, watch.steps)
-                return results
-            return self._program.run(arrays, wait=not context.runs_ahead)
+        return holding(self._claim, self._run, arrays)
+
+    def _run(self, arrays: Sequence[Storage]) -> Sequence[Storage]:
+        if watch := active_stopwatch.get():
+            watch.prepare(self._plan, self._written)
+        if self._written:
+            update_snapshots(self._written)
+        addresses, _kept_alive = self._binding.current()
+        if watch:
+            results, watch.seconds_in_plans = self._program.run_timed(
+                addresses, arrays, watch.steps
+            )
+            return results
+        return self._program.run(addresses, arrays, wait=not context.runs_ahead)
 
 
-def make_runner(traced: Traced, target: devices.Target) -> Runner:
-    if target.executor != "numpy":
+def make_runner(traced: Traced, executor: devices.Executor) -> Runner:
+    if executor.name != "numpy":
         try:
-            return _DeviceRunner(traced, devices.open_device(target))
+            return _DeviceRunner(traced, devices.open_device(executor))
         except DeviceError as error:
-            if target.is_forced or target.gpu:
+            if executor.is_forced or executor.gpu:
                 raise
-            devices.give_up(target.executor, error)
-    return functools.partial(_run_on_numpy, traced)
-
-
-@functools.lru_cache(maxsize=2048)
-def _single_op(
-    device: Device,
-    primitive: Primitive,
-    params: tuple[tuple[str, Any], ...],
-    inputs: tuple[Spec, ...],
-    outputs: tuple[Spec, ...],
-) -> Program:
-    given, made = (tuple(Value(*spec) for spec in specs) for specs in (inputs, outputs))
-    graph = Graph(given, (Node(primitive, given, dict(params), made, layer=""),), made)
-    return device.load(compile_graph(graph, 0, 0, device), is_step=False)
-
-
-def run_eagerly(
-    device: Device,
-    primitive: Primitive,
-    inputs: Sequence[Tensor],
-    params: Params,
-    specs: list[Spec],
-) -> list[Tensor]:
-    """One primitive on a GPU, through the same kernels as a compiled step."""
-    arrays = [x.storage_on(device) for x in inputs]
-    if primitive.name == "reshape":
-        return [Tensor.holding(arrays[0].reshape(specs[0].shape))]
-    key = tuple(params.items()), tuple(x.spec for x in inputs), tuple(specs)
-    # No comprehension in here: on Python 3.12.3, an interrupt in one can skip the lock's release.
-    with device_lock:
-        results = _single_op(device, primitive, *key).run(arrays)
-    return [Tensor.holding(array) for array in results]
+            devices.give_up(executor.name, error)
+    return _NumpyRunner(traced)

@@ -21,7 +21,7 @@ from rabbet.guards.reads import Reads
 from rabbet.ops.creation import host_array, tensor
 from rabbet.runtime import devices
 from rabbet.runtime.executors import Runner, make_runner
-from rabbet_kernels.common.device import Storage
+from rabbet_kernels.common.program import Storage
 from rabbet_kernels.ir.dtypes import NAMES
 
 _ATTEMPTS = 3  # At a trace during which no other thread changes what it reads.
@@ -107,21 +107,21 @@ class Compiled:
 
         arguments, data = _take_apart((args, kwargs), _is_argument)
         arrays = list(map(_as_storage, data))
-        target = devices.choose(self._executor)
+        executor = devices.choose(self._executor)
         key = (
-            target,
+            executor,
             arguments.structure,
             *map(_static_key, arguments.leaves),
             *[(array.shape, array.dtype) for array in arrays],
         )
         entry, refusal = self._entries.find(key), None
         if entry is None:
-            entry, refusal = self._compile(key, arguments, arrays, target)
+            entry, refusal = self._compile(key, arguments, arrays, executor)
         if entry.run is not None and entry.results is not None:
             try:
                 return entry.results.fill([Tensor.holding(array) for array in entry.run(arrays)])
             except OutgrownError:
-                if target.gpu and context.runs_ahead:  # The error may be an earlier call's.
+                if executor.gpu and context.runs_ahead:  # The error may be an earlier call's.
                     raise
         result = self.run_eagerly(*args, **kwargs)
         if refusal and self._on_fallback:
@@ -146,7 +146,11 @@ class Compiled:
             return self._trace(arguments, [tensor(x).spec for x in data], Reads())[0].graph
 
     def _compile(
-        self, key: Hashable, arguments: _Template, arrays: Sequence[Storage], target: devices.Target
+        self,
+        key: Hashable,
+        arguments: _Template,
+        arrays: Sequence[Storage],
+        executor: devices.Executor,
     ) -> tuple[_Entry, TracingError | None]:
         specs = [Spec(array.shape, NAMES[array.dtype]) for array in arrays]
         with self._locks.setdefault(os.getpid(), threading.RLock()):
@@ -163,7 +167,7 @@ class Compiled:
                 if not reads.was_disturbed:
                     break
             guards = reads.guards()
-            entry = _Entry(traced and make_runner(traced, target), arguments, results)
+            entry = _Entry(traced and make_runner(traced, executor), arguments, results)
             if not reads.was_disturbed:
                 self._entries.add(key, guards, entry)
             return entry, refusal

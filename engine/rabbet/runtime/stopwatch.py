@@ -4,12 +4,13 @@ import collections
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from rabbet.core.context import context
 from rabbet.core.state import Cell
 from rabbet.core.tensors import Tensor
-from rabbet_kernels.ir.plan import Plan, Step, Work
+from rabbet_kernels.common.program import StepTimes
+from rabbet_kernels.ir.plan import Plan, Work
 
 _MIN_RUNS, _MAX_RUNS, _SECONDS = 3, 200, 0.5
 
@@ -28,18 +29,21 @@ class Measurement(NamedTuple):
 
 
 class Stopwatch:
-    """While one is in the context, compiled calls report to it."""
+    """While one is active, compiled calls report to it."""
 
     def __init__(self) -> None:
         self.saved: dict[Cell, Tensor] = {}
         self.arena_bytes = 0
         self.seconds_in_plans = 0.0
         # If this is not None, a program adds each step's seconds and its number of runs.
-        self.steps: dict[Step, tuple[float, int]] | None = None
+        self.steps: StepTimes | None = None
 
     def prepare(self, plan: Plan, written: Sequence[Cell]) -> None:
         self.arena_bytes = plan.arena.nbytes
         self.saved.update({cell: cell.read() for cell in written if cell not in self.saved})
+
+
+active_stopwatch: ContextVar[Stopwatch | None] = ContextVar("stopwatch", default=None)
 
 
 def _repeated(job: Callable[[], Any]) -> list[Any]:
@@ -66,12 +70,13 @@ def measure(call: Callable[[], Any]) -> Measurement:
                 totals[step.work] = totals[step.work][0] + seconds, turns
         return totals
 
+    token = active_stopwatch.set(watch)
     try:
-        with context.using(stopwatch=watch):
-            call()
-            seconds, python_seconds = map(statistics.median, zip(*_repeated(whole)))
-            runs = _repeated(by_work)
+        call()
+        seconds, python_seconds = map(statistics.median, zip(*_repeated(whole)))
+        runs = _repeated(by_work)
     finally:
+        active_stopwatch.reset(token)
         for cell, value in watch.saved.items():
             cell.write(value)
     timings = [

@@ -10,20 +10,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rabbet.core.context import context
 from rabbet.core.graph import Node, Value
 from rabbet.core.primitive import PRIMITIVES, Params, Primitive, identity
 from rabbet.core.tensors import Tensor
+from rabbet.core.trace import current_trace
 from rabbet.ops.creation import cast, zeros, zeros_like
 from rabbet.ops.indexing import gather, scatter
-from rabbet.ops.shapes import (
+from rabbet.ops.movement import (
     broadcast_primitive,
-    concatenate,
-    reshape,
     reshape_primitive,
     slice_primitive,
     unslice_primitive,
 )
+from rabbet.ops.shapes import concatenate, reshape
 from rabbet_kernels.ir.dtypes import Shape
 
 # Up to this many slices are padded with zeros and added, which fuses with the work around it.
@@ -137,7 +136,7 @@ class Accumulator:
 
     def add(self, x: Tensor, grad: Tensor) -> None:
         # An enclosing tape follows tensors, and would lose track of rows read off the graph.
-        if not context.tapes and grad._trace is context.trace and (patches := traced_rows(grad)):
+        if not context.tapes and grad._trace is current_trace() and (patches := traced_rows(grad)):
             for patch in patches:  # Left unread, `grad` is never computed.
                 self._add_patch(x, patch)
         else:

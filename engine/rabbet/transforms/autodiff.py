@@ -11,6 +11,7 @@ from rabbet.core.dtypes import INEXACT
 from rabbet.core.errors import shape_error
 from rabbet.core.graph import Graph
 from rabbet.core.primitive import Alias, Gradients, identity, same_spec
+from rabbet.core.state import snapshot
 from rabbet.core.tensors import Spec, Tensor
 from rabbet.core.trace import tracing
 from rabbet.ops.creation import ones_like, tensor, zeros_like
@@ -30,6 +31,7 @@ def stop_gradient(x: Any) -> Tensor:
     return _stop_gradient(x) if varies else x
 
 
+@snapshot()
 def differentiate(
     function: Callable[[], tuple[Any, Any]], sources: Sequence[Any]
 ) -> tuple[Tensor, Any, list[Tensor]]:

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from rabbet.core.graph import Graph, Node, Value
 from rabbet.core.primitive import Alias, Batch, Elementwise, Gradients
 from rabbet.core.tensors import Tensor
-from rabbet.ops.shapes import aligned, all_mapped, broadcast_to
+from rabbet.ops.movement import aligned, all_mapped
+from rabbet.ops.shapes import broadcast_to
 from rabbet.transforms.autodiff import custom_primitive, spread
 from rabbet.transforms.control.scan import scan_flat
 from rabbet.transforms.control.staging import Tensors, trace_body

@@ -17,6 +17,7 @@ from rabbet.core.graph import Graph, Node, Value
 from rabbet.core.primitive import Gradients, Movement, Params, Primitive, same_spec
 from rabbet.core.simplify import remove_dead_nodes
 from rabbet.core.tensors import Tensor
+from rabbet.core.trace import current_trace
 from rabbet.transforms.autodiff import custom_primitive, pull_back_through, spread
 from rabbet.transforms.tape import Tape, is_tracked
 
@@ -103,7 +104,7 @@ def remat(function: Callable[..., Any]) -> Callable[..., Any]:
         with context.using(tapes=(*outer, recorder)):
             result = function(*args, **kwargs)
 
-        trace = context.trace
+        trace = current_trace()
         made = (reference() for reference in recorder.made.values())
         alive = {x: None for x in made if x is not None and x.dtype in INEXACT}
         alive = {x: None for x in alive if trace is None or x.is_traced}

@@ -7,6 +7,7 @@ from keras_rabbet.src.base import settings
 from keras_rabbet.src.base.layer_context import layer_context
 from rabbet.core.context import context
 from rabbet.guards.hooks import Announcing
+from rabbet.guards.reads import current_reads
 
 
 class _PerCall:
@@ -20,7 +21,7 @@ class _PerCall:
         self._key = name
 
     def _store(self, layer: Any) -> dict[str, Any]:
-        reads = context.reads
+        reads = current_reads()
         return vars(layer) if reads is None else reads.scratch_of(layer)
 
     def __get__(self, layer: Any, owner: type) -> Any:

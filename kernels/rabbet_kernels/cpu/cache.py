@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from rabbet_kernels.common.naming import digest
 from rabbet_kernels.cpu.machine import usable_cores
-from rabbet_kernels.cpu.toolchain import Toolchain
+from rabbet_kernels.cpu.toolchain import Toolchain, compiler_lock
 from rabbet_kernels.errors import DeviceError
 
 _SOURCES_PER_JOB = 4  # Fewer than this do not repay starting another compiler.
@@ -56,16 +56,22 @@ class KernelCache:
     def load(self, sources: Iterable[Source]) -> dict[Source, ctypes.CDLL]:
         """The library of each source. Those not in the cache are compiled side by side."""
         wanted = list(dict.fromkeys(sources))
-        missing = [s for s in wanted if s not in self._by_source and not self._load_stored(s)]
-        if missing:
-            cores = usable_cores()
-            small = [source for source in missing if source.is_combinable]
-            count = min(cores, -(-len(small) // _SOURCES_PER_JOB))
-            jobs = [small[i::count] for i in range(count)]
-            jobs += [[source] for source in missing if not source.is_combinable]
-            with ThreadPoolExecutor(cores) as pool:
-                list(pool.map(self._build, jobs))
+        if not all(map(self._is_at_hand, wanted)):
+            with compiler_lock:
+                self._build_all([source for source in wanted if not self._is_at_hand(source)])
         return {source: self._by_source[source] for source in wanted}
+
+    def _is_at_hand(self, source: Source) -> bool:
+        return source in self._by_source or self._load_stored(source)
+
+    def _build_all(self, sources: Sequence[Source]) -> None:
+        cores = usable_cores()
+        small = [source for source in sources if source.is_combinable]
+        count = min(cores, -(-len(small) // _SOURCES_PER_JOB))
+        jobs = [small[i::count] for i in range(count)]
+        jobs += [[source] for source in sources if not source.is_combinable]
+        with ThreadPoolExecutor(cores) as pool:
+            list(pool.map(self._build, jobs))
 
     def _load_stored(self, source: Source) -> bool:
         if self.folder is None:

@@ -6,9 +6,11 @@ import platform
 
 import numpy as np
 
-from rabbet_kernels.common.device import Arena, Device, Program, Storage, on_host
+from rabbet_kernels.common.device import Device
+from rabbet_kernels.common.program import Program, Storage, on_host
+from rabbet_kernels.common.workspaces import WorkspacePool
 from rabbet_kernels.cpu import program
-from rabbet_kernels.cpu.cache import KernelCache, Source
+from rabbet_kernels.cpu.cache import KernelCache
 from rabbet_kernels.cpu.launch import Launch
 from rabbet_kernels.cpu.loops import expand_loop
 from rabbet_kernels.cpu.machine import thread_count
@@ -17,15 +19,13 @@ from rabbet_kernels.cpu.target import Target
 from rabbet_kernels.cpu.toolchain import Toolchain
 from rabbet_kernels.ir.plan import Loop, Plan, Step, walk
 
-_RUNTIME = Source('#define _GNU_SOURCE\n#include "runtime.c"', ("-pthread",))
-
 
 class CpuDevice(Device):
     def __init__(self, sharers: int = 1, target: Target | None = None) -> None:
         """Given a target, it needs no compiler until a plan is loaded."""
         self.target = target or self._toolchain.target(thread_count(sharers))
         self.kernels = kernels_for(self.target)
-        self._arena = Arena(program.allocate)
+        self._workspaces = WorkspacePool(program.allocate)
 
     @functools.cached_property
     def _toolchain(self) -> Toolchain:
@@ -46,6 +46,10 @@ class CpuDevice(Device):
     def place(self, value: Storage, *, copy: bool = False) -> Storage:
         return program.place(value, copy)
 
+    def address_of(self, placed: Storage) -> int:
+        assert isinstance(placed, np.ndarray)
+        return placed.ctypes.data
+
     def overwrite(self, target: Storage, value: Storage) -> None:
         assert isinstance(target, np.ndarray)
         target[...] = on_host(value)
@@ -55,12 +59,10 @@ class CpuDevice(Device):
 
     def load(self, plan: Plan, *, is_step: bool = True) -> Program:
         kernels = dict.fromkeys(s.kernel for s in walk(plan.steps) if isinstance(s, Launch))
-        libraries = self._cache.load([*(kernel.source for kernel in kernels), _RUNTIME])
+        libraries = self._cache.load([*(kernel.source for kernel in kernels), program.RUNTIME])
         functions = {
             kernel: ctypes.cast(libraries[kernel.source][kernel.name], ctypes.c_void_p).value or 0
             for kernel in kernels
         }
-        run_plan = libraries[_RUNTIME]["run_plan"]
-        run_plan.argtypes, run_plan.restype = [ctypes.c_int64] * 5, ctypes.c_int64
-        run = functools.partial(run_plan, self.target.threads)
-        return program.CpuProgram(plan, functions, run, self._arena)
+        runtime = program.Runtime(libraries[program.RUNTIME], self.target.threads)
+        return program.CpuProgram(plan, functions, runtime, self._workspaces)

@@ -1,26 +1,40 @@
 """Encodes a plan as the table of integers that runtime.c walks, and runs it."""
 
+import array
 import ctypes
 import enum
+import functools
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from rabbet_kernels import reference
-from rabbet_kernels.common.device import Arena, Claim, Program, Storage, note_run, on_host
+from rabbet_kernels.common.program import Addresses, Program, StepTimes, Storage, note_run, on_host
+from rabbet_kernels.common.structs import define
+from rabbet_kernels.common.workspaces import Demand, WorkspacePool
+from rabbet_kernels.cpu.cache import Source
 from rabbet_kernels.cpu.launch import Kernel, Launch
 from rabbet_kernels.ir.dtypes import ITEMSIZE, NAMES, NUMPY, Array, Shape
 from rabbet_kernels.ir.memory import ALIGNMENT, Buffer, View
 from rabbet_kernels.ir.plan import Branch, Call, Plan, Repeat, Step
 
-# In the order of runtime.c's enum.
 Opcode = enum.IntEnum("Opcode", "END LAUNCH HOST SET JUMP JUMP_IF SWITCH POLL", start=0)
-_OUT_OF_MEMORY = -2
+RUNTIME = Source(
+    "\n".join(
+        [
+            *define({"_GNU_SOURCE": 1, **{op.name: op.value for op in Opcode}}),
+            '#include "runtime.c"',
+        ]
+    ),
+    ("-pthread",),
+)
 _WORTH_ALIGNING = 1 << 12
-_ZERO_SLOT, _ARENA_SLOT, _FIRST_ARGUMENT_SLOT = range(3)
+_ZERO_SLOT, _ARENA_SLOT = range(2)  # The plan's arguments follow, then the slots of its loops.
+
+T = TypeVar("T")
 
 
 def allocate(nbytes: int) -> tuple[Array, int]:
@@ -39,12 +53,12 @@ def empty(shape: Shape, dtype: str) -> Array:
 
 
 def place(value: Storage, copy: bool = False) -> Array:
-    array = on_host(value)
-    flags = array.flags
+    given = on_host(value)
+    flags = given.flags
     if flags.c_contiguous and flags.aligned and not copy:
-        return array
-    placed = empty(array.shape, NAMES[array.dtype])
-    placed[...] = array
+        return given
+    placed = empty(given.shape, NAMES[given.dtype])
+    placed[...] = given
     return placed
 
 
@@ -134,84 +148,100 @@ class _Encoder:
             ]
 
 
+class Runtime:
+    """The entry point of runtime.c."""
+
+    def __init__(self, library: ctypes.CDLL, threads: int) -> None:
+        run_plan = library["run_plan"]
+        run_plan.argtypes, run_plan.restype = [ctypes.c_int64] * 6, ctypes.c_int64
+        self.run_plan = functools.partial(run_plan, threads)
+        self.scratch_bytes = ctypes.c_int64.in_dll(library, "scratch_bytes").value
+
+
 class CpuProgram(Program):
+    """Never changed once made. Each call has its own slots, which say where its memory is."""
+
     def __init__(
         self,
         plan: Plan,
         functions: Mapping[Kernel, int],
-        run_plan: Callable[[int, int, int, int], int],
-        arena: Arena[tuple[Array, int]],
+        runtime: Runtime,
+        workspaces: WorkspacePool[tuple[Array, int]],
     ) -> None:
         encoder = _Encoder(plan, functions)
-        self._table = np.array(encoder.table, np.int64)
-        self._slots = (ctypes.c_int64 * (_ARENA_SLOT + len(encoder.slots)))()
-        self._addresses = self._table.ctypes.data, ctypes.addressof(self._slots)
+        self._table = array.array("q", encoder.table)
+        self._loop_slots = [0] * (len(encoder.slots) - 1 - len(plan.arguments))
         self._host_calls = {
             position: (call, [encoder.address(v) for v in (*call.reads, *call.writes)], resume)
             for position, (call, resume) in encoder.host_calls.items()
         }
         self._constants = list(encoder.constants)  # The table holds their addresses.
-        self._run_plan, self._launches = run_plan, encoder.launches
-        self._arena, self._claim = arena, Claim(plan.arena.nbytes)
-        self._first_input = _FIRST_ARGUMENT_SLOT + len(plan.state)
+        self._runtime, self._launches = runtime, encoder.launches
+        # A workspace is the calling thread's scratch, and then the arena.
+        self._workspaces = workspaces
+        self._demand = Demand(runtime.scratch_bytes + plan.arena.nbytes)
         self._results = [(view.shape, view.dtype) for view in plan.results]
 
-    def _point_at(self, first: int, arrays: Sequence[Any]) -> None:
-        self._slots[first : first + len(arrays)] = [array.ctypes.data for array in arrays]
+    def run(
+        self, variables: Addresses, inputs: Sequence[Storage], wait: bool = True
+    ) -> list[Array]:
+        return self._run(variables, inputs, self._walk)[0]
 
-    def bind(self, state: Sequence[Storage]) -> None:
-        self._point_at(_FIRST_ARGUMENT_SLOT, state)
+    def run_timed(
+        self, variables: Addresses, inputs: Sequence[Storage], steps: StepTimes | None
+    ) -> tuple[list[Array], float]:
+        return self._run(variables, inputs, functools.partial(self._timed_walk, steps))
 
-    def _prepare(self, inputs: Sequence[Storage]) -> tuple[list[Array], list[Array], Array]:
-        """The results to be, and the other memory that has to stay alive during the run."""
-        placed, results = list(map(place, inputs)), [empty(*result) for result in self._results]
-        self._point_at(self._first_input, placed + results)
-        memory, self._slots[_ARENA_SLOT] = self._arena.reserve(self._claim)
-        return results, placed, memory
+    def _run(
+        self, variables: Addresses, inputs: Sequence[Storage], walk: Callable[[Addresses, int], T]
+    ) -> tuple[list[Array], T]:
+        results = [empty(*result) for result in self._results]
+        arguments = [*map(place, inputs), *results]
+        workspace = self._workspaces.take(self._demand)
+        try:
+            _, scratch = workspace.memory
+            slots = array.array("q", (0, scratch + self._runtime.scratch_bytes)) + variables
+            slots.fromlist([x.ctypes.data for x in arguments] + self._loop_slots)
+            return results, walk(slots, scratch)
+        finally:
+            self._workspaces.give_back(workspace)
 
-    def _walk(self, clock: int = 0, calls: dict[Step, tuple[float, int]] | None = None) -> None:
-        position = 0
-        while (position := self._run_plan(*self._addresses, position, clock)) >= 0:
+    def _walk(
+        self, slots: Addresses, scratch: int, clock: int = 0, calls: StepTimes | None = None
+    ) -> None:
+        memory, position = (self._table.buffer_info()[0], slots.buffer_info()[0], scratch), 0
+        while (position := self._runtime.run_plan(*memory, position, clock)) >= 0:
             if self._table[position] == Opcode.POLL:
                 position += 1
                 continue
-            (call, addresses, position), start = self._host_calls[position], time.perf_counter()
-            self._run_on_numpy(call, addresses)
+            (call, places, position), start = self._host_calls[position], time.perf_counter()
+            _run_on_numpy(call, [slots[slot] + offset for slot, offset in places])
             if calls is not None:
                 note_run(calls, call, start)
-        if position == _OUT_OF_MEMORY:
-            raise MemoryError("There is not enough memory to start the C executor.")
 
-    def run(self, inputs: Sequence[Storage], wait: bool = True) -> list[Array]:
-        held = self._prepare(inputs)
-        self._walk()
-        return held[0]
-
-    def run_timed(
-        self, inputs: Sequence[Storage], steps: dict[Step, tuple[float, int]] | None
-    ) -> tuple[list[Array], float]:
-        held = self._prepare(inputs)
-        clock = None if steps is None else np.zeros_like(self._table)
+    def _timed_walk(self, steps: StepTimes | None, slots: Addresses, scratch: int) -> float:
+        clock = np.zeros(0 if steps is None else len(self._table), np.int64)
+        address = 0 if steps is None else clock.ctypes.data
         start = time.perf_counter()
-        self._walk(0 if clock is None else clock.ctypes.data, steps)
+        self._walk(slots, scratch, address, steps)
         seconds = time.perf_counter() - start
-        if steps is not None and clock is not None:
+        if steps is not None:
             steps.update(
                 {s: (clock[i] / 1e9, int(clock[i + 1])) for s, i in self._launches.items()}
             )
-        return held[0], seconds
+        return seconds
 
-    def _run_on_numpy(self, call: Call, addresses: Sequence[tuple[int, int]]) -> None:
-        views = (*call.reads, *call.writes)
-        arrays = [self._as_array(view, *address) for view, address in zip(views, addresses)]
-        inputs, outputs = arrays[: len(call.reads)], arrays[len(call.reads) :]
-        results = reference.run(call.op, inputs, call.params, [v.dtype for v in call.writes])
-        for output, result in zip(outputs, results):
-            output[...] = result
 
-    def _as_array(self, view: View, slot: int, offset: int) -> Array:
-        if view.size == 0:
-            return empty(view.shape, view.dtype)
-        before, nbytes = view.reach
-        address = self._slots[slot] + offset - before
-        return view.as_array((ctypes.c_char * nbytes).from_address(address))
+def _run_on_numpy(call: Call, addresses: Sequence[int]) -> None:
+    arrays = list(map(_as_array, (*call.reads, *call.writes), addresses))
+    inputs, outputs = arrays[: len(call.reads)], arrays[len(call.reads) :]
+    results = reference.run(call.op, inputs, call.params, [v.dtype for v in call.writes])
+    for output, result in zip(outputs, results):
+        output[...] = result
+
+
+def _as_array(view: View, address: int) -> Array:
+    if view.size == 0:
+        return empty(view.shape, view.dtype)
+    before, nbytes = view.reach
+    return view.as_array((ctypes.c_char * nbytes).from_address(address - before))

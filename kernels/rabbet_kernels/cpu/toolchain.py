@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+from rabbet_kernels.common.forks import fork_safe_lock
 from rabbet_kernels.common.naming import digest
 from rabbet_kernels.cpu.target import Target
 from rabbet_kernels.errors import DeviceError
@@ -21,6 +22,8 @@ _ADVICE = (
     "Install GCC or Clang (Debian and Ubuntu: `apt install build-essential`; macOS: "
     "`xcode-select --install`), or name one in the CC variable."
 )
+# Held while compilers run. A child forked meanwhile would keep their pipes open, and hang them.
+compiler_lock = fork_safe_lock(delays_forks=True)
 
 
 class Toolchain:
@@ -34,7 +37,8 @@ class Toolchain:
             target = []  # A cross compiler refuses "native".
         self.command = [program, *_FLAGS, *target, *own_flags]
 
-        macros = self.run(["-dM", "-E"], source="")
+        with compiler_lock:
+            macros = self.run(["-dM", "-E"], source="")
         if "__GNUC__" not in macros:  # Clang defines it too.
             raise DeviceError(f"`{program}` lacks GCC's vector extensions. {_ADVICE}")
         self._vector_bytes = 64 if "__AVX512F__" in macros else 32 if "__AVX2__" in macros else 16

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from rabbet_kernels.common.device import Storage, device_lock, on_host
+from rabbet_kernels.common.forks import fork_safe_lock
+from rabbet_kernels.common.program import Storage, on_host
 from rabbet_kernels.cuda.driver import Allocation, Driver
 from rabbet_kernels.cuda.status import Status
 from rabbet_kernels.ir.dtypes import Array, Shape
@@ -22,13 +23,14 @@ class Gpu:
     """One GPU's driver and status, and the arrays in its memory."""
 
     def __init__(self, ordinal: int, use_tf32: bool) -> None:
+        self._lock = fork_safe_lock()  # All work goes through one stream, so calls take turns.
         self.driver = Driver(ordinal, use_tf32)
         with self.driver.active():
             self.status = Status(self.driver)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[Driver]:
-        with device_lock, self.driver.active():
+        with self._lock, self.driver.active():
             self.status.take_over()
             yield self.driver
 

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from rabbet_kernels.common import expressions
-from rabbet_kernels.common.device import Arena, Device, Program, Storage, on_host
+from rabbet_kernels.common.device import Device
+from rabbet_kernels.common.program import NO_VARIABLES, Program, Storage, on_host
+from rabbet_kernels.common.workspaces import WorkspacePool
 from rabbet_kernels.cuda import indexing, nccl, products, windows
 from rabbet_kernels.cuda.array import CudaArray, Gpu
 from rabbet_kernels.cuda.launch import Launch
@@ -33,7 +35,7 @@ class CudaDevice(Device):
         use_tf32 = _switch("RABBET_TF32", False)
         try:
             self._gpu = Gpu(ordinal, use_tf32)
-            self._arena = Arena(self._gpu.driver.allocate)
+            self._workspaces = WorkspacePool(self._gpu.driver.allocate)
             self._staging = Staging(self._gpu)
             self._try_a_kernel()
         except DeviceError:
@@ -66,7 +68,7 @@ class CudaDevice(Device):
         """CuPy imports even where it cannot compile, which must show before a model needs it."""
         source, target = View.fresh((3,), "int32"), View.fresh((3,), "float32")
         plan = Plan(self.specialize(Loop.copy(source, target)), [], [source], [target], Buffer(0))
-        (result,) = self.load(plan, is_step=False).run([np.arange(3, dtype=np.int32)])
+        (result,) = self.load(plan, is_step=False).run(NO_VARIABLES, [np.arange(3, dtype=np.int32)])
         if on_host(result).tolist() != [0, 1, 2]:
             raise DeviceError("A kernel on the GPU gave a wrong result.")
 
@@ -80,6 +82,9 @@ class CudaDevice(Device):
     def adopt(self, foreign: Any) -> CudaArray:
         """A copy of an array that another library offers through DLPack."""
         return self._gpu.adopt(foreign)
+
+    def address_of(self, placed: Storage) -> int:
+        return self.place(placed).memory.address
 
     def overwrite(self, target: Storage, value: Storage) -> None:
         with self._gpu.in_use():
@@ -107,5 +112,5 @@ class CudaDevice(Device):
         with self._gpu.in_use() as driver:
             driver.compile([step.kernel for step in walk(plan.steps) if isinstance(step, Launch)])
             if is_step and self._use_graphs:
-                return CapturedProgram(plan, self._gpu, self._arena, self._staging)
-            return CudaProgram(plan, self._gpu, self._arena)
+                return CapturedProgram(plan, self._gpu, self._workspaces, self._staging)
+            return CudaProgram(plan, self._gpu, self._workspaces)

@@ -51,7 +51,7 @@ class Allocation(NamedTuple):
 class Driver:
     """Work is queued in order, and only `download` and `synchronize` wait for it.
 
-    Everything here is called inside `active()`, with `device_lock` held.
+    Everything here is called inside `active()`, by one thread at a time.
     """
 
     def __init__(self, ordinal: int, use_tf32: bool) -> None:

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from rabbet_kernels.common.device import Arena, Claim, Program, Storage
+from rabbet_kernels.common.program import NO_VARIABLES, Addresses, Program, StepTimes, Storage
+from rabbet_kernels.common.workspaces import Demand, WorkspacePool
 from rabbet_kernels.cuda.array import CudaArray, Gpu
 from rabbet_kernels.cuda.driver import Allocation
 from rabbet_kernels.cuda.queue import Queue
 from rabbet_kernels.ir.dtypes import NUMPY, Array
 from rabbet_kernels.ir.memory import Buffer, padded
-from rabbet_kernels.ir.plan import Plan, Step, walk
+from rabbet_kernels.ir.plan import Plan, walk
 
 
 class _Block:
@@ -53,13 +54,16 @@ class Staging:
 
 
 class CudaProgram(Program):
-    """Runs a plan on its inputs where they lie, which suits an eager op."""
+    """Runs a plan on its inputs where they lie, which suits an eager op.
 
-    def __init__(self, plan: Plan, gpu: Gpu, arena: Arena[Allocation]) -> None:
-        self._plan, self._gpu, self._arena = plan, gpu, arena
+    It remembers the addresses that its graphs were captured with, under the GPU's lock.
+    """
+
+    def __init__(self, plan: Plan, gpu: Gpu, workspaces: WorkspacePool[Allocation]) -> None:
+        self._plan, self._gpu, self._workspaces = plan, gpu, workspaces
         self._can_fail = any(step.may_fail for step in plan.steps)
         self._results = _Block(view.buffer for view in plan.results)
-        self._claim = Claim(plan.arena.nbytes)
+        self._demand, self._variables = Demand(plan.arena.nbytes), NO_VARIABLES
 
         buffers = (view.buffer for step in walk(plan.steps) for view in step.reads)
         constants = {buffer: buffer.constant for buffer in buffers if buffer.constant is not None}
@@ -75,17 +79,21 @@ class CudaProgram(Program):
             self._bases.update(addresses)
             self._queue.forget_graphs()
 
-    def bind(self, state: Sequence[Storage]) -> None:
-        arrays = zip(self._plan.state, map(self._gpu.place, state))
-        self._point_at({view.buffer: array.memory.address for view, array in arrays})
-
-    def run(self, inputs: Sequence[Storage], wait: bool = True) -> list[CudaArray]:
+    def run(
+        self, variables: Addresses, inputs: Sequence[Storage], wait: bool = True
+    ) -> list[CudaArray]:
         with self._gpu.in_use() as driver:
             self._gpu.status.raise_if_failed()
+            if variables is not self._variables:
+                self._point_at({v.buffer: at for v, at in zip(self._plan.state, variables)})
+                self._variables = variables
             # All memory is found before anything runs, so running out of it changes nothing.
-            arena = self._arena.reserve(self._claim)
-            results = driver.allocate(self._results.nbytes)
-            self._execute(inputs, arena.address, results.address)
+            workspace = self._workspaces.take(self._demand)
+            try:
+                results = driver.allocate(self._results.nbytes)
+                self._execute(inputs, workspace.memory.address, results.address)
+            finally:
+                self._workspaces.give_back(workspace)  # The stream keeps the next user behind.
             if wait and self._can_fail:
                 self._gpu.status.wait()
             elif self._can_fail:
@@ -96,15 +104,15 @@ class CudaProgram(Program):
         ]
 
     def run_timed(
-        self, inputs: Sequence[Storage], steps: dict[Step, tuple[float, int]] | None
+        self, variables: Addresses, inputs: Sequence[Storage], steps: StepTimes | None
     ) -> tuple[list[CudaArray], float]:
         """Steps are timed without graphs, and each with its launch and a wait for it."""
-        self._queue.timings = steps
-        try:
-            results = self.run(inputs, wait=False)
-        finally:
-            self._queue.timings = None
         with self._gpu.in_use():
+            self._queue.timings = steps
+            try:
+                results = self.run(variables, inputs, wait=False)
+            finally:
+                self._queue.timings = None
             start = time.perf_counter()
             self._gpu.status.wait()
             return results, time.perf_counter() - start
@@ -119,11 +127,13 @@ class CudaProgram(Program):
 class CapturedProgram(CudaProgram):
     """Keeps its inputs and results at fixed places after the arena, so graphs can be replayed."""
 
-    def __init__(self, plan: Plan, gpu: Gpu, arena: Arena[Allocation], staging: Staging) -> None:
-        super().__init__(plan, gpu, arena)
+    def __init__(
+        self, plan: Plan, gpu: Gpu, workspaces: WorkspacePool[Allocation], staging: Staging
+    ) -> None:
+        super().__init__(plan, gpu, workspaces)
         self._staging = staging
         self._inputs = _Block(view.buffer for view in plan.inputs)
-        self._claim.nbytes += self._inputs.nbytes + self._results.nbytes
+        self._demand.nbytes += self._inputs.nbytes + self._results.nbytes
 
     def _execute(self, inputs: Sequence[Storage], arena: int, results: int) -> None:
         own_inputs = arena + self._plan.arena.nbytes

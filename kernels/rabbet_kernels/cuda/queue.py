@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rabbet_kernels import reference
-from rabbet_kernels.common.device import note_run
+from rabbet_kernels.common.program import note_run
 from rabbet_kernels.cuda.array import Gpu
 from rabbet_kernels.cuda.launch import Launch
 from rabbet_kernels.cuda.nccl import Transfer

@@ -9,11 +9,16 @@ import numpy as np
 import pytest
 
 import rabbet
-from helpers import run_python
+from helpers import in_a_thread, run_python
 from rabbet.core.state import transaction
-from rabbet_kernels.common.device import device_lock
 
-WATCHED = ("rabbet/state.py", "rabbet/executors.py", "cuda/queue.py")
+WATCHED = (
+    "core/state.py",
+    "core/locks.py",
+    "runtime/executors.py",
+    "workspaces.py",
+    "cuda/queue.py",
+)
 
 
 def interrupted(function, after_lines):
@@ -23,9 +28,13 @@ def interrupted(function, after_lines):
     def count(frame, event, _):
         if not frame.f_code.co_filename.endswith(WATCHED):
             return None
-        # Python handles no signal between the end of a `with` block and the release of its lock.
-        is_with = "with " in linecache.getline(frame.f_code.co_filename, frame.f_lineno)
-        if event == "line" and not is_with and next(lines) == after_lines:
+        # Python handles no signal between the end of a `with` block and the release of its lock,
+        # nor between `finally` and the built-in call that follows it.
+        before, line = (
+            linecache.getline(frame.f_code.co_filename, frame.f_lineno + i) for i in (-1, 0)
+        )
+        is_safe = "with " in line or ("finally:" in before and ".pop(" in line)
+        if event == "line" and not is_safe and next(lines) == after_lines:
             signal.raise_signal(signal.SIGINT)
         return count
 
@@ -54,8 +63,8 @@ def test_an_interrupt_at_any_line_leaves_all_writes_or_none(is_compiled, executo
     for line in itertools.count():
         function = rabbet.jit(step) if is_compiled else step
         was_stopped = interrupted(function, line)
-        assert not device_lock._is_owned()
-        assert len({float(v.max()) for v in variables}) == 1
+        # From another thread, which would wait for ever on a claim that was left behind.
+        assert len(in_a_thread(lambda: {float(v.max()) for v in variables})) == 1
         if not was_stopped:
             break
     assert line > 20

@@ -42,7 +42,7 @@ def be_a_rank():
         from rabbet.core.primitive import Primitive
 
         EmulatedGpu(gpu_count=int(os.environ["EMULATED_GPUS"])).install(pytest.MonkeyPatch())
-        Primitive.evaluate = Primitive._run_on_numpy  # As the `executor` fixture does.
+        Primitive.evaluate = Primitive.run_on_numpy  # As the `executor` fixture does.
     import keras
 
     import rabbet

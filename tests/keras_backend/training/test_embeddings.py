@@ -72,7 +72,7 @@ def test_an_update_is_the_dense_one_and_is_sparse_where_it_can_be(name, executor
     build = (SPARSE | DENSE)[name]
     model, expected = build(), dense_result(build)
     passes = whole_table_passes(model, monkeypatch)
-    assert devices.choose().executor == "numpy" or (passes == 0) == (name in SPARSE)
+    assert devices.choose().name == "numpy" or (passes == 0) == (name in SPARSE)
     for part in (lambda m: m.weights, lambda m: m.optimizer.variables):
         assert_close(*([v.numpy() for v in part(m)] for m in (model, expected)))
 

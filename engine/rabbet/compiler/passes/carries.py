@@ -12,16 +12,13 @@ from rabbet.core.primitive import Primitive
 from rabbet.core.tensors import Spec, Tensor
 from rabbet.core.trace import tracing
 from rabbet.ops.indexing import scatter
-from rabbet.ops.shapes import (
-    concatenate,
+from rabbet.ops.movement import (
     concatenate_primitive,
-    reshape,
     reshape_primitive,
     slice_primitive,
-    slice_ranges,
-    split,
     split_primitive,
 )
+from rabbet.ops.shapes import concatenate, reshape, slice_ranges, split
 from rabbet.transforms.control.scan import scan_primitive
 from rabbet.transforms.control.while_loop import while_primitive
 

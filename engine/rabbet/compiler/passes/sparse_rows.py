@@ -18,8 +18,9 @@ from rabbet.core.tensors import Tensor
 from rabbet.ops.creation import cast, zeros_like
 from rabbet.ops.elementwise import where
 from rabbet.ops.indexing import argsort, gather, scatter
+from rabbet.ops.movement import broadcast_primitive
 from rabbet.ops.reductions import cumsum
-from rabbet.ops.shapes import broadcast_primitive, concatenate, reshape
+from rabbet.ops.shapes import concatenate, reshape
 
 _Outside = enum.Enum("_Outside", "ZERO UNKNOWN")
 _ZERO = _Outside.ZERO

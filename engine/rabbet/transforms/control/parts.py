@@ -9,12 +9,13 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from rabbet.core.context import context
 from rabbet.core.graph import Node, Value
 from rabbet.core.tensors import Tensor
+from rabbet.core.trace import current_trace
 from rabbet.ops.creation import zeros_like
 from rabbet.ops.indexing import scatter
-from rabbet.ops.shapes import reshape, reshape_primitive
+from rabbet.ops.movement import reshape_primitive
+from rabbet.ops.shapes import reshape
 from rabbet.transforms.accumulation import Rows, add_rows, is_sum, is_zeros
 
 
@@ -50,7 +51,7 @@ def _is_lookup(node: Node) -> bool:
 
 def take_apart(grads: Sequence[Tensor]) -> list[Parts]:
     """The parts of gradients that the current trace has computed."""
-    trace = context.trace
+    trace = current_trace()
     assert trace is not None
     as_tensor = trace.tensor_for
 

@@ -10,8 +10,9 @@ from rabbet.core.primitive import identity
 from rabbet.core.tensors import Tensor
 from rabbet.core.trace import Trace, tracing
 from rabbet.ops.creation import zeros_like
+from rabbet.ops.movement import transpose_primitive
 from rabbet.ops.products import einsum, matmul_primitive
-from rabbet.ops.shapes import moveaxis, transpose_primitive
+from rabbet.ops.shapes import moveaxis
 from rabbet.transforms.control.parts import Parts, take_apart
 from rabbet.transforms.control.staging import Iterate, Tensors
 from rabbet.transforms.tape import recording

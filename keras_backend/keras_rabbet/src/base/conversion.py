@@ -13,7 +13,7 @@ from keras_rabbet.src.base.inputs import dense, noting_source
 from keras_rabbet.src.base.layer_context import is_in_embedding
 from rabbet import Tensor
 from rabbet.ops.creation import are_float32, as_numbers
-from rabbet.runtime.exchange import is_on_a_gpu
+from rabbet.ops.exchange import is_on_a_gpu
 
 _WEAK = (bool, int, float)
 _WIDE = tuple(dtypes.BIT64_TO_BIT32_DTYPE)

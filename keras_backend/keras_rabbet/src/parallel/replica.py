@@ -129,7 +129,7 @@ class Replica:
             raise Retry(None)
 
     def _written(self, variable: Variable) -> Tensor | None:
-        return context.frame.written.get(variable._cell)  # type: ignore[union-attr, arg-type]
+        return context.frame.written.get(variable._cell)  # type: ignore[union-attr]
 
     def _own_change(self, variable: Variable, change: Tensor, is_metric: bool) -> Tensor:
         if is_metric and variable.aggregation == "sum":

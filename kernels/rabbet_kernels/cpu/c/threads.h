@@ -1,5 +1,7 @@
 /* The thread pool. Each thread starts on its own share of a launch's tasks, which keeps data in
-   one core's cache from launch to launch, and then takes what the others have left. */
+   one core's cache from launch to launch, and then takes what the others have left.
+
+   The pool serves one launch at a time. A caller that finds it busy runs its tasks itself. */
 #pragma once
 #include <pthread.h>
 #include <sched.h>
@@ -15,18 +17,32 @@
 #define SPIN_NANOSECONDS 300000
 
 typedef struct {
+    Kernel *kernel;
+    char *const *operands;
+    const i64 *args;
+    i64 tasks;
+} Job;
+
+typedef struct {
+    int threads; /* How many may be at work in the whole process. */
+    void *scratch;
+} Caller;
+
+typedef struct {
     _Alignas(128) _Atomic i64 tasks; /* The next task in the low half, the end in the high half. */
+    _Atomic int is_asleep;
     void *scratch;
 } Share;
 
 static struct {
-    Share shares[MAX_THREADS];
-    Kernel *kernel;
-    char *const *operands;
-    const i64 *args;
-    _Atomic int threads, failed, sleepers;
+    Share shares[MAX_THREADS]; /* The first is the caller's. */
+    Job job;
+    _Atomic int width; /* The threads that take part in the latest launch. */
+    _Atomic int failed;
     _Alignas(128) _Atomic i64 unfinished;
     _Alignas(128) _Atomic i64 launches;
+    _Alignas(128) _Atomic int is_busy, callers;
+    int threads; /* Those that exist. Only the caller that has set `is_busy` uses it. */
     pthread_mutex_t mutex;
     pthread_cond_t wake;
 } pool;
@@ -49,14 +65,14 @@ static i64 nanoseconds(void) {
     return (i64)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-static void take_tasks(int self) {
+static void take_tasks(int self, void *scratch) {
     i64 done = 0;
-    for (int i = 0, threads = pool.threads; i < threads; i++) {
-        _Atomic i64 *tasks = &pool.shares[(self + i) % threads].tasks;
+    for (int i = 0, width = pool.width; i < width; i++) {
+        _Atomic i64 *tasks = &pool.shares[(self + i) % width].tasks;
         for (i64 seen = *tasks; (seen & 0xffffffff) < seen >> 32;) {
             if (!atomic_compare_exchange_weak(tasks, &seen, seen + 1)) continue;
-            /* A launch cannot end while a task is held, so its fields are safe to read now. */
-            if (pool.kernel(pool.operands, pool.args, seen & 0xffffffff, pool.shares[self].scratch))
+            /* A launch cannot end while a task is held, so its job is safe to read now. */
+            if (pool.job.kernel(pool.job.operands, pool.job.args, seen & 0xffffffff, scratch))
                 pool.failed = 1;
             done++, seen++;
         }
@@ -64,76 +80,89 @@ static void take_tasks(int self) {
     if (done) pool.unfinished -= done;
 }
 
-static void await_launch(i64 seen) {
+INLINE int is_wanted(int self, i64 seen) { return pool.launches != seen && self < pool.width; }
+
+static void await_launch(int self, i64 seen) {
     i64 deadline = nanoseconds() + SPIN_NANOSECONDS;
     for (unsigned turn = 1; turn % 64 || nanoseconds() < deadline; turn++) {
-        if (pool.launches != seen) return;
+        if (is_wanted(self, seen)) return;
         spin(turn);
     }
     pthread_mutex_lock(&pool.mutex);
-    pool.sleepers++;
-    while (pool.launches == seen) pthread_cond_wait(&pool.wake, &pool.mutex);
-    pool.sleepers--;
+    pool.shares[self].is_asleep = 1;
+    while (!is_wanted(self, seen)) pthread_cond_wait(&pool.wake, &pool.mutex);
+    pool.shares[self].is_asleep = 0;
     pthread_mutex_unlock(&pool.mutex);
 }
 
-static void *work(void *self) {
+static void *work(void *share) {
+    const int self = (Share *)share - pool.shares;
     set_float_mode(float_mode() | ZERO_SUBNORMALS);
     for (;;) {
         i64 seen = pool.launches;
-        take_tasks((int)(__INTPTR_TYPE__)self);
-        await_launch(seen);
+        take_tasks(self, pool.shares[self].scratch);
+        await_launch(self, seen);
     }
     return 0;
 }
 
-/* Only the forking thread lives on in a child. */
-static void forget_workers(void) { pool.threads = pool.sleepers = 0; }
-__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(0, 0, forget_workers); }
-
-static int reserve_scratch(int thread) {
-    void **scratch = &pool.shares[thread].scratch;
-    return *scratch || (*scratch = aligned_alloc(128, SCRATCH_BYTES));
+/* Only the forking thread lives on in a child, and another may have been in the middle of a launch. */
+static void forget_other_threads(void) {
+    for (int i = 0; i < MAX_THREADS; i++) pool.shares[i].tasks = pool.shares[i].is_asleep = 0;
+    pool.threads = pool.callers = pool.is_busy = pool.failed = 0;
+}
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(0, 0, forget_other_threads);
 }
 
-/* Makes do with fewer threads if the system refuses some. Returns 0 if not even one can work. */
-static int start_pool(int wanted) {
-    if (pool.threads) return 1;
-    if (!reserve_scratch(0)) return 0;
+/* Makes do with fewer threads if the system refuses some. */
+static void start_workers(int wanted) {
     pthread_mutex_init(&pool.mutex, 0);
     pthread_cond_init(&pool.wake, 0);
     sigset_t all, previous; /* Workers inherit the mask, and signals are Python's business. */
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &previous);
-    __INTPTR_TYPE__ count = 1;
-    for (pthread_t thread; count < least(wanted, MAX_THREADS); count++) {
-        if (!reserve_scratch(count) || pthread_create(&thread, 0, work, (void *)count)) break;
+    for (pool.threads = 1; pool.threads < wanted; pool.threads++) {
+        Share *share = pool.shares + pool.threads;
+        pthread_t thread;
+        if (!share->scratch) share->scratch = aligned_alloc(128, SCRATCH_BYTES);
+        if (!share->scratch || pthread_create(&thread, 0, work, share)) break;
         pthread_detach(thread);
     }
     pthread_sigmask(SIG_SETMASK, &previous, 0);
-    pool.threads = count;
-    return 1;
 }
 
-/* Runs every task of a kernel, and returns whether any failed. */
-static int launch(Kernel *kernel, char *const *operands, const i64 *args, i64 tasks) {
-    int threads = pool.threads;
-    if (tasks == 1 || threads == 1) {
-        for (i64 task = 0; task < tasks; task++)
-            if (kernel(operands, args, task, pool.shares[0].scratch)) return 1;
-        return 0;
-    }
-    pool.kernel = kernel, pool.operands = operands, pool.args = args;
+/* Runs the tasks from `first` on, with `width` threads. The caller has set `is_busy`. */
+static int share_out(const Caller *caller, const Job *job, i64 first, int width) {
+    if (!pool.threads) start_workers(caller->threads);
+    const i64 tasks = job->tasks - first;
+    pool.job = *job;
     pool.unfinished = tasks;
-    for (int i = 0; i < threads; i++)
-        pool.shares[i].tasks = (tasks * (i + 1) / threads) << 32 | tasks * i / threads;
+    pool.width = width = least(width, pool.threads);
+    for (int i = 0; i < width; i++)
+        pool.shares[i].tasks = (first + tasks * (i + 1) / width) << 32 | (first + tasks * i / width);
     pool.launches++;
-    if (pool.sleepers) {
+    for (int i = 1; i < width; i++) {
+        if (!pool.shares[i].is_asleep) continue;
         pthread_mutex_lock(&pool.mutex);
         pthread_cond_broadcast(&pool.wake);
         pthread_mutex_unlock(&pool.mutex);
+        break;
     }
-    take_tasks(0);
+    take_tasks(0, caller->scratch);
     for (unsigned turn = 1; pool.unfinished; turn++) spin(turn);
-    return pool.failed && atomic_exchange(&pool.failed, 0);
+    const int failed = pool.failed && atomic_exchange(&pool.failed, 0);
+    atomic_store_explicit(&pool.is_busy, 0, memory_order_release);
+    return failed;
+}
+
+/* Runs every task of a kernel, and returns whether any failed. */
+static int launch(const Caller *caller, const Job *job) {
+    for (i64 task = 0; task < job->tasks; task++) {
+        const int width = caller->threads - pool.callers + 1; /* Each other caller needs a core. */
+        if (width > 1 && task + 1 < job->tasks && !pool.is_busy && !atomic_exchange(&pool.is_busy, 1))
+            return share_out(caller, job, task, width);
+        if (job->kernel(job->operands, job->args, task, caller->scratch)) return 1;
+    }
+    return 0;
 }

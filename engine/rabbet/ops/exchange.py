@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from rabbet.core.primitive import Primitive
 from rabbet.core.tensors import Tensor
-from rabbet.runtime import devices
 from rabbet_kernels.cuda.array import DLPACK_CUDA
 
 
@@ -16,6 +16,5 @@ def is_on_a_gpu(value: Any) -> bool:
 def from_dlpack(value: Any) -> Tensor:
     """A copy of a NumPy, CuPy or torch array, in the same dtype and on the same device."""
     if is_on_a_gpu(value):
-        array = devices.gpu(value.__dlpack_device__()[1]).adopt(value)
-        return Tensor.holding(array)
+        return Tensor.holding(Primitive.evaluator.adopt(value))
     return Tensor.holding(np.from_dlpack(value).copy())

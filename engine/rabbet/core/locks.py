@@ -1,0 +1,84 @@
+"""A readers-writer lock over sets of variables.
+
+Each call queues with the variables that it uses, and waits for the earlier calls that conflict with
+it. So readers run side by side, calls on different models never meet, and no writer starves. A call
+only ever waits for earlier ones, which rules out deadlock.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+from rabbet_kernels.common.forks import at_fork
+
+# Stands for a variable that a fork writes and all writers read: no child gets half of a step.
+_FORK = 0
+
+T = TypeVar("T")
+
+
+class Claim(NamedTuple):
+    """Variables by their ids, so that the queue keeps none alive."""
+
+    used: frozenset[int]
+    written: frozenset[int]
+
+    @staticmethod
+    def on(used: Iterable[object], written: Iterable[object] = ()) -> Claim:
+        """`used` includes `written`."""
+        ids, written_ids = frozenset(map(id, used)), frozenset(map(id, written))
+        return Claim(ids | {_FORK} if written_ids else ids, written_ids)
+
+    def conflicts_with(self, other: Claim) -> bool:
+        return not (self.written.isdisjoint(other.used) and other.written.isdisjoint(self.used))
+
+
+# In order of arrival, by a lock that each call holds until it ends.
+_queue: dict[threading.RLock, Claim] = {}
+
+
+def _wait_in_queue(claim: Claim, ticket: threading.RLock) -> None:
+    _queue[ticket] = claim
+    for earlier, other in _queue.copy().items():
+        if earlier._is_owned():  # type: ignore[attr-defined]
+            return  # It is this claim, or one around it whose place it shares.
+        if claim.conflicts_with(other):
+            with earlier:
+                pass
+
+
+def holding(claim: Claim, job: Callable[..., T], *args: Any) -> T:
+    """Run `job(*args)` once no earlier call conflicts with `claim`.
+
+    This is no context manager, since Ctrl-C can skip the `__exit__` of one written in Python.
+    """
+    with (ticket := threading.RLock()):
+        try:
+            _wait_in_queue(claim, ticket)
+            return job(*args)
+        finally:
+            _queue.pop(ticket, None)
+
+
+_fork_tickets: list[threading.RLock] = []
+
+
+def _before_fork() -> None:
+    ticket = threading.RLock()
+    ticket.acquire()
+    try:
+        _wait_in_queue(Claim(frozenset([_FORK]), frozenset([_FORK])), ticket)
+    finally:
+        _fork_tickets.append(ticket)
+
+
+def _after_fork() -> None:
+    ticket = _fork_tickets.pop()
+    _queue.pop(ticket, None)
+    ticket.release()
+
+
+at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+at_fork(after_in_child=_queue.clear)

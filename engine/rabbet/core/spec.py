@@ -1,0 +1,23 @@
+"""What is known of a tensor before it is computed."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rabbet_kernels.ir.dtypes import Array, Shape
+
+
+class Spec(NamedTuple):
+    shape: Shape
+    dtype: str
+
+    def __str__(self) -> str:
+        return f"{self.dtype} of shape {self.shape}"
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """An edge of a graph: an input, a constant, or the output of a node."""
+
+    shape: Shape
+    dtype: str
+    constant: Array | None = None
