@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rabbet.core.context import context
 from rabbet.core.graph import Node, Value
 from rabbet.core.primitive import PRIMITIVES, Params, Primitive, identity
 from rabbet.core.tensors import Tensor
