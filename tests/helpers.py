@@ -89,10 +89,10 @@ def in_a_thread(job, timeout=60):
     return results.get(timeout=timeout)
 
 
-def run_python(code, cwd=None, check=True, **environment):
+def run_python(code, cwd=None, check=True, launcher=(), **environment):
     """Run code in a process of its own. A value of None removes that variable."""
     env = {key: value for key, value in {**os.environ, **environment}.items() if value is not None}
-    command = [sys.executable, "-c", textwrap.dedent(code)]
+    command = [*launcher, sys.executable, "-c", textwrap.dedent(code)]
     done = subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True, timeout=300)
     assert not (check and done.returncode), done.stderr
     return done

@@ -6,6 +6,7 @@ from typing import Any
 from keras_rabbet.src.base import settings
 from keras_rabbet.src.base.layer_context import layer_context
 from rabbet.core.context import context
+from rabbet.core.state import snapshot
 from rabbet.guards.hooks import Announcing
 from rabbet.guards.reads import current_reads
 
@@ -42,15 +43,21 @@ class BackendLayer(Announcing):
     _unguarded = frozenset({"_called", "_parent_path"})
 
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        outer = layer_context.layer, context.layer
-        if layer_context.layer is None:
-            settings.guard_config()
-        settings.guard_graph(self)
-        layer_context.layer, context.layer = self, self.path or self.name
-        try:
-            result = super().__call__(*args, **kwargs)  # type: ignore[misc]
-            if layer_context.observer:
-                layer_context.observer(self, args, kwargs, result)
-            return result
-        finally:
-            layer_context.layer, context.layer = outer
+        if layer_context.layer is not None:
+            return _call_layer(self, args, kwargs)
+        settings.guard_config()
+        with snapshot():
+            return _call_layer(self, args, kwargs)
+
+
+def _call_layer(layer: Any, args: Any, kwargs: Any) -> Any:
+    outer = layer_context.layer, context.layer
+    settings.guard_graph(layer)
+    layer_context.layer, context.layer = layer, layer.path or layer.name
+    try:
+        result = super(BackendLayer, layer).__call__(*args, **kwargs)  # type: ignore[misc]
+        if layer_context.observer:
+            layer_context.observer(layer, args, kwargs, result)
+        return result
+    finally:
+        layer_context.layer, context.layer = outer

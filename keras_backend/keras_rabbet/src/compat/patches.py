@@ -7,6 +7,7 @@ from keras_rabbet.src.compat import (
     functional,
     hub,
     layers,
+    threads,
     time_distributed,
     training,
 )
@@ -75,6 +76,24 @@ KERAS = (
         training.all_or_nothing,
         "Ctrl-C would leave an optimizer that claims to be built, and lacks some of its slots.",
         in_subclasses=True,
+    ),
+    *(
+        Patch(target, threads.reading_at_once, "While another thread trains, it would mix steps.")
+        for target in (
+            "keras.src.layers.layer:Layer.get_weights",
+            "keras.src.saving.saving_lib:save_model",
+            "keras.src.saving.saving_lib:save_weights_only",
+        )
+    ),
+    *(
+        Patch(target, threads.writing_at_once, "Another thread would see a part of the change.")
+        for target in (
+            "keras.src.layers.layer:Layer.set_weights",
+            "keras.src.models.model:Model.load_weights",
+            "keras.src.models.model:Model.set_state_tree",
+            "keras.src.optimizers.base_optimizer:BaseOptimizer.apply",
+            "keras.src.optimizers.base_optimizer:BaseOptimizer.finalize_variable_values",
+        )
     ),
 )
 
