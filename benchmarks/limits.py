@@ -1,6 +1,6 @@
 """Rabbet's C executor against the machine's limits, and how its costs grow.
 
-    python limits.py [rates threads growth tables eager parallel]
+    python limits.py [rates threads requests growth tables eager parallel]
 
 Each comparison alternates its two sides within one run, since the machine may be noisy.
 """
@@ -12,7 +12,7 @@ import resource
 import statistics
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from timeit import timeit
 
 import numpy as np
@@ -130,6 +130,28 @@ def threads():
             )
 
 
+def request_rates():
+    import served
+
+    model, x, _ = served.mobilenet()
+    model.predict_on_batch(x)
+
+    def rate(count):
+        with ThreadPoolExecutor(count) as pool:
+            return 60 / timeit(lambda: list(pool.map(model.predict_on_batch, [x] * 60)), number=1)
+
+    return alternating(lambda: rate(1), lambda: rate(2), rounds=9)
+
+
+def requests():
+    for setting in ("1", "2"):
+        one, two = in_child(request_rates, RABBET_NUM_THREADS=setting)
+        print(
+            f"mobilenet, RABBET_NUM_THREADS={setting}: {one:.0f} a second from one thread,",
+            f"{two:.0f} from two: {two / one:.2f} x",
+        )
+
+
 def fitting(name, batch, steps, length=None):
     import keras
     from workloads import WORKLOADS, classifier
@@ -235,6 +257,8 @@ if __name__ == "__main__":
     os.environ.update(
         KERAS_BACKEND="rabbet", KERAS_ALLOW_UNOFFICIAL_BACKEND="1", RABBET_EXECUTOR="c"
     )
-    parts = {part.__name__: part for part in (rates, threads, growth, tables, eager, parallel)}
+    parts = {
+        part.__name__: part for part in (rates, threads, requests, growth, tables, eager, parallel)
+    }
     for chosen in sys.argv[1:] or parts:
         parts[chosen]()
