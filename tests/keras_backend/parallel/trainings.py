@@ -95,6 +95,13 @@ def every_reduction(times=1):
     return outcome(model, model.fit(X, [Y, -Y, 2 * Y], **given, **QUIET))
 
 
+def loss_with_its_own_call(times=1):
+    model = keras.Sequential([keras.Input((5,)), layers.Dense(3, "softmax")])
+    loss = keras.losses.SparseCategoricalFocalCrossentropy(reduction="sum")
+    model.compile(keras.optimizers.SGD(0.05), loss)
+    return outcome(model, model.fit(X, np.arange(len(X)) % 3, batch_size=4 * times, **QUIET))
+
+
 def unreduced_and_eager(times=1):
     model = dense()
     loss = keras.losses.MeanSquaredError(reduction=None)
@@ -179,5 +186,5 @@ REQUIRED = [mlp, convnet, embedding]
 OTHERS = [
     *(masked_batch_norm, every_reduction, unreduced_and_eager, loss_scaling, overridden_step),
     *(steps_across_epochs, fewer_batches_than_ranks, callbacks_decide_alike, single_batches),
-    buckets_predict_in_order,
+    *(buckets_predict_in_order, loss_with_its_own_call),
 ]

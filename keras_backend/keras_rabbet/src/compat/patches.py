@@ -103,10 +103,13 @@ DATA_PARALLEL = (
         data_parallel.with_masked_moments_pooled,
         "Under a mask, Keras ignores `synchronized`.",
     ),
-    Patch(
-        "keras.src.losses.loss:reduce_weighted_values",
-        data_parallel.over_the_global_batch,
-        "Keras reduces a loss across replicas only on TensorFlow, and then as if they were equal.",
+    *(
+        Patch(
+            f"keras.src.losses.{module}:reduce_weighted_values",
+            data_parallel.over_the_global_batch,
+            "Keras reduces a loss across replicas only on TensorFlow, and as if they were equal.",
+        )
+        for module in ("loss", "losses")  # The second has imported it by name.
     ),
     *(
         Patch(
