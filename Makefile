@@ -4,8 +4,11 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet
 # Installed without its requirements, since it works without the tensorflow-text that it declares.
 KERAS_HUB := keras-hub==0.32.0
+QUICK := tests/engine/compiler tests/engine/core tests/engine/runtime/test_jit.py \
+	tests/engine/transforms/test_autodiff.py tests/engine/transforms/test_control_flow.py \
+	tests/keras_backend/training/test_trainer.py tests/project/test_imports.py
 
-.PHONY: demo lint test test-frameworks test-gpu test-main
+.PHONY: demo lint quick test test-frameworks test-gpu test-main
 
 demo: .venv/demo
 	$(BIN)/python examples/digits.py
@@ -13,6 +16,10 @@ demo: .venv/demo
 # With two jobs, so that one environment is in use while the other is installed.
 test:
 	$(MAKE) --jobs 2 lint test-main test-frameworks
+
+# For everyday work: no GPU emulator, MPI or downloads, and a kernel cache that is kept.
+quick: lint
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --keep-kernels -m "not cuda" $(QUICK)
 
 lint: .venv/test
 	$(BIN)/ruff check .

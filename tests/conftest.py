@@ -13,10 +13,6 @@ from rabbet_kernels.cuda.driver import find_gpus
 keras_rabbet.activate()
 os.environ.pop("RABBET_EXECUTOR", None)
 os.environ["RABBET_VERIFY"] = "1"  # The processes that tests start inherit it.
-# A fresh cache for each run, shared by its workers, so that the tests really compile.
-if "PYTEST_XDIST_WORKER" not in os.environ:
-    _cache = tempfile.TemporaryDirectory(prefix="rabbet-tests-")
-    os.environ["RABBET_CACHE_DIR"] = _cache.name
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -30,9 +26,15 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the cuda tests on a real GPU")
+    parser.addoption("--keep-kernels", action="store_true", help="use the usual kernel cache")
 
 
 def pytest_configure(config):
+    # A fresh cache for each run, shared by its workers, so that the tests really compile.
+    if "PYTEST_XDIST_WORKER" not in os.environ and not config.getoption("keep_kernels"):
+        cache = tempfile.TemporaryDirectory(prefix="rabbet-tests-")
+        config.add_cleanup(cache.cleanup)
+        os.environ["RABBET_CACHE_DIR"] = cache.name
     if not config.getoption("gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The same tests on every machine.
     elif not find_gpus()[0]:

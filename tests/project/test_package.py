@@ -61,7 +61,7 @@ def test_the_fashion_mnist_example(tmp_path):
     assert f"{damaged} declares shape (320,), but holds 319" in run_fashion_mnist(tmp_path).stderr
 
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 SNIPPETS = {
     str(page.relative_to(ROOT)): re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)
     for page in PAGES
@@ -73,6 +73,17 @@ def test_the_code_in_the_docs_runs(page, tmp_path):
     start = WITHOUT_FRAMEWORKS if page in ("docs/ecosystem.md", "docs/pretrained.md") else BARE
     done = run_python("\n".join([start, *SNIPPETS[page]]), tmp_path, KERAS_BACKEND=None)
     assert "Warning" not in done.stderr
+
+
+def test_the_worked_example_shows_what_the_code_prints(tmp_path):
+    (script,) = SNIPPETS["docs/architecture.md"]
+    printed = run_python(BARE + script, tmp_path, KERAS_BACKEND=None).stdout
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    excerpts = re.findall(r"```(?:text|c)\n(.*?)```", page, re.S)
+    assert len(excerpts) == 4
+    for part in re.split(r"(?m)^ *\.\.\.\n", "...\n".join(excerpts)):
+        assert part in printed
+        printed = printed.partition(part)[2]
 
 
 def test_the_docs_list_the_public_surface():
@@ -88,7 +99,7 @@ def test_the_index_has_every_page_and_no_link_is_broken():
     }
     assert [link for found in links.values() for link in found if not link.exists()] == []
     index = ROOT / "docs/README.md"
-    assert set(PAGES[1:]) - links[index] == {index}
+    assert set(PAGES[2:]) - links[index] == {index}
 
 
 def test_the_notebook_runs_with_every_cell_twice(tmp_path, monkeypatch):
