@@ -9,6 +9,9 @@ import numpy as np
 import optree
 
 import rabbet
+from rabbet_kernels.ir.dtypes import COMPLEX, FLOATS, INTEGERS
+
+_ORACLE_DTYPES = {"float64": FLOATS, "complex128": COMPLEX, "int64": INTEGERS}
 
 
 def normal(*shape, seed=0, dtype="float32"):
@@ -20,12 +23,33 @@ def exact(array):
     return rabbet.tensor(array, np.asarray(array).dtype)
 
 
-def assert_close(actual, expected, tolerance=1e-5):
-    """Equal nests of equal shapes, with values that agree to a share of the largest."""
+def _nesting(nest):
+    """A list may stand for a tuple."""
+    if isinstance(nest, list | tuple):
+        return [_nesting(item) for item in nest]
+    if isinstance(nest, dict):
+        return {key: _nesting(item) for key, item in nest.items()}
+    return None if nest is None else "*"
+
+
+def _has_dtype_of(actual, expected):
+    """An oracle outside Rabbet may compute in 64 bits, and then says only which kind is right."""
+    if not (hasattr(actual, "dtype") and hasattr(expected, "dtype")):
+        return True  # A Python number has none.
+    got, want = np.asarray(actual).dtype, np.asarray(expected).dtype
+    if isinstance(expected, rabbet.Tensor) or want.name not in _ORACLE_DTYPES:
+        return got == want
+    return got.name in _ORACLE_DTYPES[want.name]
+
+
+def assert_close(actual, expected, tolerance=1e-5, *, any_dtype=False):
+    """Equal nests, shapes and dtypes, with values that agree to a share of the largest."""
+    assert _nesting(actual) == _nesting(expected)
     actual, expected = (optree.tree_leaves(nest) for nest in (actual, expected))
-    assert len(actual) == len(expected)
-    for got, want in zip(map(np.asarray, actual), map(np.asarray, expected)):
+    for result, model in zip(actual, expected, strict=True):
+        got, want = np.asarray(result), np.asarray(model)
         assert got.shape == want.shape
+        assert any_dtype or _has_dtype_of(result, model), f"{got.dtype} is not {want.dtype}"
         got, want = (
             x.astype("complex128" if x.dtype.kind == "c" else "float64") for x in (got, want)
         )

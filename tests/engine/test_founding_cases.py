@@ -33,7 +33,7 @@ def test_a_weight_that_only_one_bucket_uses(run):
 
     for length, expected in ((10, 2), (1, 1.6), (3, 1.6), (1, 1.28)):
         step(rabbet.ones((2, length, 2)))
-        assert_close(kernel, np.full((2, 2), expected))
+        assert_close(kernel, np.full((2, 2), expected, float))
 
 
 @pytest.mark.parametrize("flat", ["round", "floor", "ceil", "sign"])
@@ -73,4 +73,4 @@ def test_a_mask_built_by_slice_reshape_and_concatenate(run):
     for steps, lengths in [(2, [2]), (4, [4]), (4, [1, 3])]:
         lengths = np.float32(lengths)
         expected = np.arange(steps + 1) <= lengths[:, None, None]
-        assert_close(mask(np.ones((len(lengths), 2, steps)), lengths), expected)
+        assert_close(mask(np.ones((len(lengths), 2, steps)), lengths), expected, any_dtype=True)

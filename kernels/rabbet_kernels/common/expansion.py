@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from rabbet_kernels.ir.dtypes import HALVES
+from rabbet_kernels.ir.dtypes import HALVES, ITEMSIZE
 from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Call, Loop, Result, Step
 
@@ -28,6 +28,14 @@ def by_group(x: View, groups: int) -> View:
     """(..., groups * n) as (groups, ..., n)."""
     width = x.shape[-1] // groups
     return x.restride((groups, *x.shape[:-1], width), (width * x.strides[-1], *x.strides))
+
+
+def as_words(view: View) -> View:
+    """The same bits as unsigned integers, with a last axis for the words of each element."""
+    word = min(ITEMSIZE[view.dtype], 8)
+    words = ITEMSIZE[view.dtype] // word
+    strides = (*(stride * words for stride in view.strides), 1)
+    return View(view.buffer, f"uint{8 * word}", (*view.shape, words), strides, view.offset * words)
 
 
 def without_broadcast(view: View) -> View:

@@ -16,6 +16,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rabbet_kernels.common.expansion import as_words
 from rabbet_kernels.ir.dtypes import (
     FLOATS,
     HALVES,
@@ -25,7 +26,6 @@ from rabbet_kernels.ir.dtypes import (
     compute_dtype,
     reduction_identity,
 )
-from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Instruction, Loop
 
 DTYPES = frozenset({"bool", "float32", "float64", *HALVES, *INTEGERS})
@@ -101,17 +101,8 @@ def with_renderable_dtypes(loop: Loop) -> Loop:
     """A loop can only copy the dtypes that have no expressions, so it moves them as integers."""
     if DTYPES.issuperset(view.dtype for view in loop.reads):
         return loop
-    word = min(ITEMSIZE[loop.reads[0].dtype], 8)
-    words = ITEMSIZE[loop.reads[0].dtype] // word
-
-    def as_words(view: View) -> View:
-        strides = (*(stride * words for stride in view.strides), 1)
-        return View(
-            view.buffer, f"uint{8 * word}", (*view.shape, words), strides, view.offset * words
-        )
-
     reads, writes = tuple(map(as_words, loop.reads)), tuple(map(as_words, loop.writes))
-    return Loop(reads, writes, (*loop.shape, words), loop.body, loop.results)
+    return Loop(reads, writes, reads[0].shape, loop.body, loop.results)
 
 
 def render_op(op: str, dtype: str, operands: Sequence[str]) -> str:

@@ -1,10 +1,10 @@
 """Launches of indexing.cu."""
 
-from rabbet_kernels.common.expansion import around, ceil_div, contiguous
+from rabbet_kernels.common.expansion import around, as_words, ceil_div, contiguous
 from rabbet_kernels.common.structs import Struct
 from rabbet_kernels.cuda.launch import Library
 from rabbet_kernels.cuda.status import Status
-from rabbet_kernels.ir.dtypes import ITEMSIZE, sum_dtype
+from rabbet_kernels.ir.dtypes import sum_dtype
 from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Call, Loop, Step
 
@@ -65,13 +65,9 @@ def gather(call: Call) -> list[Step]:
     (table, positions), (out,) = contiguous(call.reads, steps), call.writes
     outer, size, inner = around(table, call.params["axis"])
     # Only bits move, so words of the same size serve every dtype.
-    word = min(ITEMSIZE[out.dtype], 8)
-    words = ITEMSIZE[out.dtype] // word
-    table, out = (
-        v._replace(dtype=f"uint{8 * word}", offset=v.offset * words) for v in (table, out)
-    )
-    args = LookupArgs(outer=outer, size=size, inner=inner * words, count=positions.size)
-    return [*steps, _launch("gather", [table, positions], [out], args, out.size * words)]
+    table, out = as_words(table), as_words(out)
+    args = LookupArgs(outer=outer, size=size, inner=inner * out.shape[-1], count=positions.size)
+    return [*steps, _launch("gather", [table, positions], [out], args, out.size)]
 
 
 def scatter(call: Call) -> list[Step]:

@@ -165,7 +165,7 @@ def test_empty_tensors(executor):
 
     x, w = np.zeros((0, 3), "float32"), normal(3, 2)
     expected = (x @ w, np.zeros((3, 3)), np.zeros(3), 1, w.T, True)
-    assert_close(rabbet.jit(function)(x, w), expected)
+    assert_close(rabbet.jit(function)(x, w), expected, any_dtype=True)
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def test_a_variable_is_differentiated_through_a_closure(run):
     twin = rabbet.Variable([0.0, 0.0])
     twin.assign(w.value)
     grads = run(lambda: rabbet.grad(lambda _: (w * w * twin).sum())([w, twin]))()
-    assert_close(grads, [np.array([2, 8]), np.array([1, 4])])
+    assert_close(grads, [np.float32([2, 8]), np.float32([1, 4])])
 
 
 def test_third_derivative(run):

@@ -159,7 +159,7 @@ def test_a_smooth_function_has_no_kink_where_its_formula_changes(name):
     function, *expected = AT_ZERO[name]
     slope = rabbet.grad(function)
     for found in both_ways(lambda x: (slope(x), rabbet.grad(slope)(x)), np.float32(0)):
-        assert_close(found, expected)
+        assert_close(found, expected, any_dtype=True)
 
 
 def test_logaddexp_of_infinities_and_nan():

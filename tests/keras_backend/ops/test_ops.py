@@ -65,7 +65,7 @@ def test_values_and_gradients_are_the_same_compiled(key):
     inputs = list(map(rabbet.tensor, row.inputs))
     eager = function(*inputs)
     with np.errstate(all="ignore"):
-        assert_close(eager[1], row.oracle(*row.inputs), 2e-5)
+        assert_close(eager[1], row.oracle(*row.inputs), 2e-5, any_dtype=True)
     if not row.is_traceable:
         with pytest.raises(rabbet.TracingError, match=r"depends on the values|needs the value"):
             rabbet.jit(function)(*inputs)
@@ -105,7 +105,7 @@ def test_nan_to_num_defaults_to_the_largest_floats():
 
 
 def test_an_extreme_of_nothing_is_its_initial_value():
-    assert_close(ops.min(np.zeros((0, 3)), 0, initial=2.0), np.full(3, 2))
+    assert_close(ops.min(np.zeros((0, 3)), 0, initial=2.0), np.full(3, 2.0))
     assert_close(ops.max(np.eye(2), 0, initial=1.5), np.full(2, 1.5))
 
 

@@ -60,4 +60,4 @@ def test_value_and_grad_follows_keras_variables_through_a_model(policy, wrap):
     step = wrap(lambda x: rabbet.value_and_grad(lambda _: dense(x).sum())(dense.weights))
     kernel_gradient = np.repeat(x.sum(0)[:, None], 2, 1)
     expected = (x @ dense.kernel.numpy()).sum(), [kernel_gradient, np.full(2, 6.0)]
-    assert_close(step(x), expected, 1e-5 if policy == "float32" else 5e-3)
+    assert_close(step(x), expected, 1e-5 if policy == "float32" else 5e-3, any_dtype=True)

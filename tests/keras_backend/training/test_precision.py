@@ -29,7 +29,7 @@ def test_a_float64_model_trains_in_float64(executor):
     model.fit(X, Y, epochs=3, verbose=0)
     for _ in range(3):
         kernel = kernel - 0.1 * slope(kernel)
-    assert_close([model.get_weights(), model.predict_on_batch(X)], [kernel, X @ kernel], 1e-13)
+    assert_close([model.get_weights(), model.predict_on_batch(X)], [[kernel], X @ kernel], 1e-13)
 
 
 @pytest.mark.usefixtures("float64")
@@ -82,7 +82,7 @@ def test_clipping_and_an_average_that_overwrites_the_weights():
     for _ in range(2):
         model.train_on_batch(X, Y)
         kernels.append(kernels[-1] - 0.1 * slope(kernels[-1]) / np.linalg.norm(slope(kernels[-1])))
-    assert_close(model.get_weights(), (kernels[1] + kernels[2]) / 2)
+    assert_close(model.get_weights(), [(kernels[1] + kernels[2]) / 2])
 
 
 @pytest.mark.parametrize(("mode", "tolerance"), [("int8", 0.02), ("int4", 0.15), ("float8", 0.1)])

@@ -101,7 +101,9 @@ def test_convolution_with_few_filters(channels, groups, filters, options, dtype)
     arguments = [exact(array.astype(dtype)) for array in (x, kernel)]
     assert "few_columns" in kernels_of(function, *arguments)
     expected = function(*(exact(array.astype("float64")) for array in (x, kernel)))
-    assert_close(on_c(function, *arguments), expected, 1e-6 if dtype == "float32" else 1e-13)
+    assert_close(
+        on_c(function, *arguments), expected, 1e-6 if dtype == "float32" else 1e-13, any_dtype=True
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int32"])
@@ -139,7 +141,9 @@ def test_depthwise_convolution_in_all_three_passes(shape, size, multiplier, opti
     arguments = [exact(array.astype(dtype)) for array in arrays]
     assert sum("depthwise" in name for name in kernels_of(function, *arguments)) == 3
     expected = function(*(exact(array.astype("float64")) for array in arrays))
-    assert_close(on_c(function, *arguments), expected, 1e-6 if dtype == "float32" else 1e-13)
+    assert_close(
+        on_c(function, *arguments), expected, 1e-6 if dtype == "float32" else 1e-13, any_dtype=True
+    )
 
 
 @pytest.mark.parametrize("groups", [1, 20])
@@ -274,7 +278,7 @@ def test_winograd_convolution_in_all_three_passes(shape, filters, padding):
     function = rabbet.grad(passes, (0, 1), has_aux=True)
     assert "winograd_convolve" in kernels_of(function, x, kernel)
     expected = function(exact(x.astype("float64")), exact(kernel.astype("float64")))
-    assert_close(rabbet.jit(function, executor="c")(x, kernel), expected, 3e-6)
+    assert_close(rabbet.jit(function, executor="c")(x, kernel), expected, 3e-6, any_dtype=True)
 
 
 @pytest.mark.parametrize("shape", [(40, 600, 3), (7, 1001, 12), (2003, 37)])

@@ -18,7 +18,7 @@ def with_infinities(*shape):
 def assert_agrees_with_float64(function, *arrays):
     with rabbet.device("cpu"):
         expected = function(*(exact(array.astype("float64")) for array in arrays))
-    assert_close(rabbet.jit(function)(*arrays), expected)
+    assert_close(rabbet.jit(function)(*arrays), expected, any_dtype=True)
 
 
 @pytest.mark.parametrize(

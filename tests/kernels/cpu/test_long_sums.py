@@ -42,7 +42,7 @@ def test_every_part_of_a_split_product_is_counted_once(dtype, executor, monkeypa
     a, b = (np.sign(normal(*shape)).astype(dtype) for shape in ((2, 3, 33_333), (5, 33_333)))
     results = rabbet.jit(lambda a, b: (a @ b.T, a[1] @ b.T, a[0, :, ::-1] @ b.T[::-1]))(a, b)
     expected = a.astype("float64") @ b.T
-    assert_close(results, (expected, expected[1], expected[0]), 0)
+    assert_close(results, (expected, expected[1], expected[0]), 0, any_dtype=True)
 
 
 @pytest.mark.parametrize(("channels", "groups"), [(1, 1), (2, 2), (4, 2)])

@@ -245,7 +245,7 @@ def test_tf32_is_a_setting_and_bfloat16_works_on_a_t4(
     gpu, x = new_machine(capability=capability), rabbet.tensor(normal(5, 5))
     assert_close(x @ x, normal(5, 5) @ normal(5, 5))
     assert gpu.cublas.compute_types == {compute_type}
-    assert_close(x.astype("bfloat16") @ x.astype("bfloat16"), x @ x, 2e-2)
+    assert_close(x.astype("bfloat16") @ x.astype("bfloat16"), x @ x, 2e-2, any_dtype=True)
 
 
 @emulated
