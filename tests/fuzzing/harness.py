@@ -13,6 +13,7 @@ import numpy as np
 from rabbet.compiler import pipeline
 from rabbet.runtime import devices
 from rabbet.transforms.control import while_gradient
+from rabbet_kernels.common.workspaces import WorkspacePool
 from rabbet_kernels.cpu import (
     contraction,
     depthwise,
@@ -21,12 +22,12 @@ from rabbet_kernels.cpu import (
     indexing,
     launch,
     loops,
+    program,
     toolchain,
     winograd,
 )
 from rabbet_kernels.cpu.cache import KernelCache
 from rabbet_kernels.cpu.device import CpuDevice
-from rabbet_kernels.cpu.program import CpuProgram
 from rabbet_kernels.ir import dtypes
 from rabbet_kernels.ir.memory import Cursor
 from rabbet_kernels.ir.plan import Repeat, walk
@@ -66,17 +67,26 @@ def narrowest_vectors():
     return mock.patch.object(devices, "cpu", _narrowest_device)
 
 
+@contextlib.contextmanager
 def poisoned_memory():
     """A temporary or a result that the run has not written reads as NaN, or -1."""
-    prepare = CpuProgram._prepare
+    empty, take = program.empty, WorkspacePool.take
 
-    def poisoned(program, inputs):
-        results, _, arena = held = prepare(program, inputs)
-        for array in (*results, arena):
-            array.reshape(-1).view("uint8")[:] = 255
-        return held
+    def poisoned(array):
+        array.reshape(-1).view("uint8")[:] = 255
+        return array
 
-    return mock.patch.object(CpuProgram, "_prepare", poisoned)
+    def poisoned_workspace(pool, demand):
+        workspace = take(pool, demand)
+        if isinstance(workspace.memory, tuple):  # A CPU's is an array and its address.
+            poisoned(workspace.memory[0][: demand.nbytes])
+        return workspace
+
+    with (
+        mock.patch.object(program, "empty", lambda *spec: poisoned(empty(*spec))),
+        mock.patch.object(WorkspacePool, "take", poisoned_workspace),
+    ):
+        yield
 
 
 def buffers_apart():
@@ -114,9 +124,9 @@ def counting_launches():
     counts, load = collections.Counter(), CpuDevice.load
 
     def counted(device, plan, **options):
-        program = load(device, plan, **options)
+        loaded = load(device, plan, **options)
         counts.update(set(_sure_launches(plan.steps)))
-        return program
+        return loaded
 
     with mock.patch.object(CpuDevice, "load", counted):
         yield counts

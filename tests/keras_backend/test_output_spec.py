@@ -218,4 +218,4 @@ def test_made_up_values_change_no_variable():
 
     layer = Counting()
     assert layers.Dense(2)(layer(keras.Input((None, 4)))).shape == (None, 2)
-    assert_close([layer.calls, layer.seeds.state], [np.array(0), np.array([1, 0])], 0)
+    assert_close([layer.calls, layer.seeds.state], [np.array(0.0), np.array([1, 0])], 0)

@@ -49,7 +49,7 @@ def exported(tmp_path):
 def assert_agrees(proto, model, *batches, tolerance=1e-5):
     run = runner(proto)
     for x in batches:
-        assert_close(run(x), model.predict_on_batch(x), tolerance)
+        assert_close(run(x), optree.tree_leaves(model.predict_on_batch(x)), tolerance)
 
 
 def of(shape, *stack, dtype="float32"):
@@ -86,7 +86,7 @@ def test_each_op_matches_numpy_or_is_refused_by_name(name):
             to_onnx(*arguments)
         return
     with np.errstate(all="ignore"):
-        assert_close(runner(to_onnx(*arguments))(inputs), oracle(*inputs))
+        assert_close(runner(to_onnx(*arguments))(inputs), optree.tree_leaves(oracle(*inputs)))
 
 
 @pytest.mark.parametrize("workload", WORKLOADS)

@@ -139,7 +139,7 @@ def test_an_eager_op_runs_on_the_gpu_and_raises_at_once(gpu):
 def test_a_grown_arena_drops_the_graphs_of_the_old_one(gpu):
     function = rabbet.jit(lambda x: (x @ x.T).sum(1))
     for size in (3, 3, 3, 700, 3, 3, 700, 700):
-        assert_close(function(np.ones((size, 2))), np.full(size, 2 * size))
+        assert_close(function(np.ones((size, 2))), np.full(size, 2.0 * size))
 
 
 def test_running_out_of_memory_names_the_size_and_keeps_the_model(gpu):
