@@ -53,7 +53,8 @@ INLINE void sum_channel_rows(ChannelSums *p, const int rows) {
         i64 c = 0;
         for (; c + vectors * LANES <= channels; c += vectors * LANES) sum_channel_tile(*p, rows, vectors, c, 0);
         for (; vectors > 1 && c + LANES <= channels; c += LANES) sum_channel_tile(*p, rows, 1, c, 0);
-        if (c < channels) sum_channel_tile(*p, rows, 1, c, channels - c);
+        const i64 tail = channels - c; /* Tested here, so that the loop within does not test it. */
+        if (tail) sum_channel_tile(*p, rows, 1, c, tail);
     }
 }
 

@@ -26,7 +26,12 @@ typedef int Kernel(char *const *operands, const i64 *args, i64 task, void *scrat
 
 #define INLINE static inline __attribute__((always_inline))
 #define OUT_OF_LINE static __attribute__((noinline, unused))
+/* Given a count, Clang unrolls before it inlines and learns the length, and leaves sums in memory. */
+#ifdef __clang__
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 clamp(i64 x, i64 size) { return x < 0 ? 0 : least(x, size - 1); }

@@ -39,15 +39,18 @@ INLINE void multiply_tile(TileSums sums, const int rows, const int vectors, i64 
    lanes, unless that is 0. */
 INLINE void store_tile(TileSums sums, const int rows, const int vectors, i64 wanted, i64 tail,
                        T *c, Offsets c_rows, int accumulate) {
+    const int last = vectors - 1; /* Within the loops, its branch makes Clang keep the sums in memory. */
     if (accumulate)
         UNROLL for (int i = 0; i < rows; i++) {
-            if (i == wanted) break;
+            if (i >= wanted) continue;
             const T *from = c + offset_at(c_rows, i);
-            UNROLL for (int v = 0; v < vectors; v++) sums[i][v] += load_vector(from + v * LANES, v == vectors - 1 ? tail : 0);
+            UNROLL for (int v = 0; v < last; v++) sums[i][v] += ((const Vector *)from)[v];
+            sums[i][last] += load_vector(from + last * LANES, tail);
         }
     UNROLL for (int i = 0; i < rows; i++) {
-        if (i == wanted) break;
+        if (i >= wanted) continue;
         T *to = c + offset_at(c_rows, i);
-        UNROLL for (int v = 0; v < vectors; v++) store_vector(to + v * LANES, v == vectors - 1 ? tail : 0, sums[i][v]);
+        UNROLL for (int v = 0; v < last; v++) ((Vector *)to)[v] = sums[i][v];
+        store_vector(to + last * LANES, tail, sums[i][last]);
     }
 }
