@@ -12,25 +12,14 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
 from rabbet_kernels.common.naming import digest
 from rabbet_kernels.cpu.machine import usable_cores
+from rabbet_kernels.cpu.source import Source
 from rabbet_kernels.cpu.toolchain import Toolchain, compiler_lock
 from rabbet_kernels.errors import DeviceError
 
 _SOURCES_PER_JOB = 4  # Fewer than this do not repay starting another compiler.
-
-
-class Source(NamedTuple):
-    text: str
-    flags: tuple[str, ...] = ()
-    # Such sources have the same flags and distinct names, so they can be compiled as one.
-    is_combinable: bool = False
-
-    @property
-    def key(self) -> str:
-        return digest(repr(self).encode())
 
 
 def _private_folder(name: str) -> Path | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rabbet_kernels.common.expansion import ceil_div
-from rabbet_kernels.cpu.cache import Source
+from rabbet_kernels.cpu.source import Source
 from rabbet_kernels.ir.plan import KernelStep
 
 # Roughly the elements that a task must handle to be worth handing to another thread.

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from rabbet_kernels.common.structs import Struct, declare, define
-from rabbet_kernels.cpu.cache import Source
 from rabbet_kernels.cpu.launch import Kernel, Launch
+from rabbet_kernels.cpu.source import Source
 from rabbet_kernels.cpu.target import Target
 from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Call

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from rabbet_kernels.common.expressions import indent, render_body, render_combine, render_identity
 from rabbet_kernels.common.naming import digest
 from rabbet_kernels.common.structs import Struct, declare, define
-from rabbet_kernels.cpu.cache import Source
 from rabbet_kernels.cpu.launch import Kernel
+from rabbet_kernels.cpu.source import Source
 from rabbet_kernels.ir.plan import Instruction, Result
 
 # These can turn a subnormal into an ordinary number, so they must not take it for zero.

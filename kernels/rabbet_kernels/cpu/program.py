@@ -15,8 +15,8 @@ from rabbet_kernels import reference
 from rabbet_kernels.common.program import Addresses, Program, StepTimes, Storage, note_run, on_host
 from rabbet_kernels.common.structs import define
 from rabbet_kernels.common.workspaces import Demand, WorkspacePool
-from rabbet_kernels.cpu.cache import Source
 from rabbet_kernels.cpu.launch import Kernel, Launch
+from rabbet_kernels.cpu.source import Source
 from rabbet_kernels.ir.dtypes import ITEMSIZE, NAMES, NUMPY, Array, Shape
 from rabbet_kernels.ir.memory import ALIGNMENT, Buffer, View
 from rabbet_kernels.ir.plan import Branch, Call, Plan, Repeat, Step

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from rabbet_kernels.common.structs import Struct, declare, word_positions
-from rabbet_kernels.cpu.cache import KernelCache, Source
+from rabbet_kernels.cpu.cache import KernelCache
+from rabbet_kernels.cpu.source import Source
 from rabbet_kernels.cpu.toolchain import Toolchain
 
 

@@ -1,0 +1,16 @@
+"""C text with its flags: what kernel selection hands to whatever supplies the kernels."""
+
+from typing import NamedTuple
+
+from rabbet_kernels.common.naming import digest
+
+
+class Source(NamedTuple):
+    text: str
+    flags: tuple[str, ...] = ()
+    # Such sources have the same flags and distinct names, so they can be compiled as one.
+    is_combinable: bool = False
+
+    @property
+    def key(self) -> str:
+        return digest(repr(self).encode())
