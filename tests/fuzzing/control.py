@@ -35,9 +35,11 @@ class Plain:
 
     @staticmethod
     def while_loop(condition, body, carry, maximum_iterations=None):
-        turns = 0
-        while (maximum_iterations is None or turns < int(maximum_iterations)) and condition(carry):
-            carry, turns = body(carry), turns + 1
+        iterations = 0
+        while (maximum_iterations is None or iterations < int(maximum_iterations)) and condition(
+            carry
+        ):
+            carry, iterations = body(carry), iterations + 1
         return carry
 
     @staticmethod

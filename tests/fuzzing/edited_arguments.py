@@ -97,10 +97,14 @@ def check(dice):
     )
 
     def function(argument, x):
-        def turn(x, _=None):
+        def iterate(x, _=None):
             return [read(unwrap(argument), x) for read in reads]
 
-        return rb.scan(lambda _, row: ((), turn(row)), (), x[None])[1] if is_in_a_loop else turn(x)
+        return (
+            rb.scan(lambda _, row: ((), iterate(row)), (), x[None])[1]
+            if is_in_a_loop
+            else iterate(x)
+        )
 
     compiled, x = rb.jit(function), dice.integers(4)
     twins = _new_settings(form), _new_settings(form)

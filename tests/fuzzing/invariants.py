@@ -1,4 +1,4 @@
-"""Loops with an operand that is the same on every turn, which invites hoisting and packing.
+"""Loops with an operand that is the same in every iteration, which invites hoisting and packing.
 
 Compiled, they must equal a plain Python loop. Values are small integers, so exactly.
 """
@@ -15,7 +15,7 @@ from rabbet import nn
 
 
 def _use(dice):
-    """The shapes of the carry and the operand, and how a turn combines them."""
+    """The shapes of the carry and the operand, and how an iteration combines them."""
     rows, width = dice.pick(1, 2, 7, 13, 30), dice.pick(3, 16, 20, 32, 40, 64, 72, 96, 128)
     channels = dice.pick(3, 16, 20)
     image = (2, 6, 6, channels)
@@ -33,29 +33,29 @@ def _use(dice):
     )
 
 
-def _scanned(control, turn, x, w):
-    last, ys = control.scan(lambda c, shift: (turn(c, w) + shift, c), x, x.reshape(-1)[:3])
+def _scanned(control, iterate, x, w):
+    last, ys = control.scan(lambda c, shift: (iterate(c, w) + shift, c), x, x.reshape(-1)[:3])
     return last + ys[-1]
 
 
-def _repeated(control, turn, x, w):
+def _repeated(control, iterate, x, w):
     def body(carry):
-        return carry[0] + 1, turn(carry[1], w)
+        return carry[0] + 1, iterate(carry[1], w)
 
     return control.while_loop(lambda c: c[0] < 2, body, (rb.tensor(0), x), maximum_iterations=3)[1]
 
 
-def _changed_by_an_outer_loop(control, turn, x, w):
+def _changed_by_an_outer_loop(control, iterate, x, w):
     def outer(carry, _):
         x, w = carry
-        return (_scanned(control, turn, x, w), rb.flip(w)), x
+        return (_scanned(control, iterate, x, w), rb.flip(w)), x
 
     return control.scan(outer, (x, w), rb.arange(2))[0][0]
 
 
-def _on_some_turns(control, turn, x, w):
+def _in_some_iterations(control, iterate, x, w):
     def body(carry, i):
-        return control.cond(i > 0, lambda: turn(carry, w), lambda: -carry), i
+        return control.cond(i > 0, lambda: iterate(carry, w), lambda: -carry), i
 
     return control.scan(body, x, rb.arange(3))[0]
 
@@ -65,16 +65,16 @@ def _check_loop(dice):
     dtype = dice.pick("float32", "float64", *["int32"] * (len(shape) == 2 and dice.chance(0.3)))
     x, (w, view) = dice.integers(carry_shape, dtype), disguised(dice, shape, dtype, most=1)
     w[w == 0] = dice.pick(0, 1)
-    loop = dice.pick(*[_scanned] * 4, _repeated, _changed_by_an_outer_loop, _on_some_turns)
+    loop = dice.pick(*[_scanned] * 4, _repeated, _changed_by_an_outer_loop, _in_some_iterations)
     is_made_inside, has_gradient = dice.chance(0.5), dtype != "int32" and dice.chance(0.4)
     upstream = signs(dice)
 
-    def turn(x, w):
+    def iterate(x, w):
         return rb.clip(combine(x, view(w) if is_made_inside else w), -3, 3)
 
     def program(control):
         def forward(x, w):
-            return loop(control, turn, x, w if is_made_inside else view(w))
+            return loop(control, iterate, x, w if is_made_inside else view(w))
 
         return pulled_back(forward, upstream) if has_gradient else lambda x, w: (forward(x, w), ())
 

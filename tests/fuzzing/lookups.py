@@ -10,7 +10,7 @@ from fuzzing.common import assert_equal
 from fuzzing.control import Transformed
 from rabbet import nn
 
-_TURNS = 3
+_ITERATIONS = 3
 
 
 def _in_a_scan(look_up, ids):
@@ -18,21 +18,21 @@ def _in_a_scan(look_up, ids):
 
 
 def _in_a_carry(look_up, ids):
-    def turn(total, row):
+    def iterate(total, row):
         return (total + look_up(row),) * 2
 
-    sums = rb.scan(turn, look_up(ids[0]), ids[1:])[1]
+    sums = rb.scan(iterate, look_up(ids[0]), ids[1:])[1]
     first = look_up(ids[:1])
     return rb.concatenate([first, sums - rb.concatenate([first, sums[:-1]])])
 
 
 def _in_a_while_loop(look_up, ids):
-    def turn(carry):
+    def iterate(carry):
         i, rows = carry
         return i + 1, rb.concatenate([rows[1:], look_up(rb.take(ids, i, 0))[None]])
 
     start = rb.tensor(0), rb.zeros_like(look_up(ids))
-    return rb.while_loop(lambda c: c[0] < _TURNS, turn, start, maximum_iterations=4)[1]
+    return rb.while_loop(lambda c: c[0] < _ITERATIONS, iterate, start, maximum_iterations=4)[1]
 
 
 def _in_a_branch(look_up, ids):
@@ -73,7 +73,7 @@ def check(dice):
     rows, width, update = dice.pick(2, 9, 300, 3000), dice.pick(2, 5, 16), dice.choice(_UPDATES)
     sites, is_also_dense = [_site(dice) for _ in range(dice.randint(1, 3))], dice.chance(0.15)
     start = dice.integers((rows, width)), np.ones((rows, width), "float32")
-    shapes = [(_TURNS, dice.pick(2, 4, 8)) for _ in sites]
+    shapes = [(_ITERATIONS, dice.pick(2, 4, 8)) for _ in sites]
     upstream = [dice.integers((*shape, width)) for shape in shapes]
     # Few different ids, so that they repeat within a lookup and between lookups.
     common = dice.ids(8, rows)

@@ -48,28 +48,34 @@ def _mapped(dice, inner):
 
 
 def _scanned(dice, inner):
-    reverse, turns, uses = dice.chance(0.3), dice.pick(1, 2, 2, 3), dice.pick("carry", "ys", "both")
+    reverse, iterations, uses = (
+        dice.chance(0.3),
+        dice.pick(1, 2, 2, 3),
+        dice.pick("carry", "ys", "both"),
+    )
 
     def piece(s, x):
-        def turn(carry, item):
+        def iterate(carry, item):
             new = inner(s._replace(outer=item), carry)
             return new, new
 
-        last, ys = s.control.scan(turn, x, rb.stack([s.outer, x, x][:turns]), reverse=reverse)
+        last, ys = s.control.scan(
+            iterate, x, rb.stack([s.outer, x, x][:iterations]), reverse=reverse
+        )
         return last if uses == "carry" else ys[0] if uses == "ys" else last - ys[-1] * 0.5
 
     return piece
 
 
 def _repeated(dice, inner):
-    """The number of turns depends on the values, so it differs between the items of a map."""
+    """The number of iterations depends on the values, so it differs between the items of a map."""
     bound, fewest = dice.pick(None, None, 1, 2, 4, "tensor"), dice.pick(0, 0, 1, 1, 1, 4)
 
     def piece(s, x):
-        turns = fewest + (x.sum() > 0.1).astype("int32")
+        iterations = fewest + (x.sum() > 0.1).astype("int32")
         most = 1 + (s.outer.sum() > 0.1).astype("int32") if bound == "tensor" else bound
         return s.control.while_loop(
-            lambda carry: carry[0] < turns,
+            lambda carry: carry[0] < iterations,
             lambda carry: (carry[0] + 1, inner(s, carry[1])),
             (rb.tensor(0), x),
             maximum_iterations=most,

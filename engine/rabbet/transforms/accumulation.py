@@ -14,7 +14,7 @@ from rabbet.core.context import context
 from rabbet.core.graph import Node, Value
 from rabbet.core.primitive import PRIMITIVES, Params, Primitive, identity
 from rabbet.core.tensors import Tensor
-from rabbet.core.trace import current_trace
+from rabbet.core.trace import Trace, current_trace
 from rabbet.ops.creation import cast, zeros, zeros_like
 from rabbet.ops.indexing import gather, scatter
 from rabbet.ops.movement import (
@@ -100,7 +100,7 @@ def is_sum(node: Node) -> bool:
 def traced_rows(grad: Tensor) -> list[Rows] | None:
     """The rows that add up to `grad`, if its trace shows that it is zero but for those."""
     trace = grad._trace
-    if trace is None:
+    if not isinstance(trace, Trace):
         return None
     pending, found = [trace.value_of(grad)], list[Rows]()
     seen: set[Value] = set()
