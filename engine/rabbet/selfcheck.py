@@ -110,10 +110,10 @@ def _layers(x: Tensor, kernel: Tensor, recurrent: Tensor) -> list[Tensor]:
 
 
 def _control_flow(x: Tensor) -> Tensor:
-    def turn(x: Tensor) -> Tensor:
+    def body(x: Tensor) -> Tensor:
         return rb.cond(x.sum() > 0, lambda: x - 1, lambda: 2 - x * x)
 
-    return rb.while_loop(lambda x: x.max() < 9, turn, x, maximum_iterations=3)
+    return rb.while_loop(lambda x: x.max() < 9, body, x, maximum_iterations=3)
 
 
 def _rarities(x: Tensor) -> list[Tensor]:

@@ -12,9 +12,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rabbet.core.context import context
-from rabbet.core.graph import Graph, Node, Value
+from rabbet.core.graph import Graph, Node
 from rabbet.core.primitive import Primitive
 from rabbet.core.simplify import simplify
+from rabbet.core.spec import Value
 from rabbet.core.tensors import Tensor
 from rabbet.core.trace import Trace, tracing
 

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 
 from rabbet.compiler.fusion import Fuser, Fusible
 from rabbet.compiler.work import work_of_call
-from rabbet.core.graph import Graph, Node, Value
+from rabbet.core.graph import Graph, Node
 from rabbet.core.primitive import Assembly, Control, Elementwise, Movement, Primitive, Reduction
+from rabbet.core.spec import Value
 from rabbet.transforms.control.branches import switch_primitive
 from rabbet.transforms.control.scan import scan_primitive
 from rabbet.transforms.control.while_loop import while_primitive

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from rabbet.core.tensors import Tensor, Tracer
 
 
-class Recorder(Protocol):
+class TapeLike(Protocol):
     """A tape, as the primitives and conversions see it."""
 
     is_replayed: bool
@@ -36,7 +36,7 @@ class PendingWrites(Protocol):
 class _Context(threading.local):
     trace: Tracer | None = None
     frame: PendingWrites | None = None
-    tapes: tuple[Recorder, ...] = ()
+    tapes: tuple[TapeLike, ...] = ()
     place: str | None = None  # "cpu" or "gpu:N", inside a `device` block.
     runs_ahead: bool = False  # See `devices.running_ahead`.
     # Stands for one loop over batches that runs no code of the user's between its steps.

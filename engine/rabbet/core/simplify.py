@@ -3,8 +3,9 @@
 import dataclasses
 from collections.abc import Hashable, Iterable, Sequence
 
-from rabbet.core.graph import Graph, Node, Value
+from rabbet.core.graph import Graph, Node
 from rabbet.core.primitive import Alias, Collective, Control
+from rabbet.core.spec import Value
 
 
 def simplify(graph: Graph) -> Graph:

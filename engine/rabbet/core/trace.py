@@ -6,13 +6,14 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
 
-from rabbet.core.context import Recorder, context
+from rabbet.core.context import TapeLike, context
 from rabbet.core.errors import TracingError, locate, running_code
-from rabbet.core.graph import Graph, Node, Value
+from rabbet.core.graph import Graph, Node
 from rabbet.core.primitive import Params, Primitive
 from rabbet.core.simplify import simplify
+from rabbet.core.spec import Spec, Value
 from rabbet.core.state import Cell, Frame
-from rabbet.core.tensors import Spec, Tensor
+from rabbet.core.tensors import Tensor
 from rabbet_kernels.ir.dtypes import Array
 
 
@@ -32,7 +33,7 @@ class Trace(Frame):
     def __init__(self, is_replayed: bool) -> None:
         super().__init__()
         self.outer, self.is_replayed = current_trace(), is_replayed
-        self._tapes: tuple[Recorder, ...] = (
+        self._tapes: tuple[TapeLike, ...] = (
             *context.tapes,
             *(self.outer._tapes if self.outer else ()),
         )

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class _Entry(Generic[T]):
+class _Variant(Generic[T]):
     guards: Guards
     value: T
     last_use: int
@@ -28,7 +28,7 @@ class TraceCache(Generic[T]):
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._entries: dict[Hashable, list[_Entry[T]]] = {}
+        self._entries: dict[Hashable, list[_Variant[T]]] = {}
         self._clock = itertools.count()
         self._dropped: dict[int, None] = {}  # The hashes of the latest signatures to go.
         self._extra_room = 0
@@ -52,7 +52,7 @@ class TraceCache(Generic[T]):
         if hash(signature) in self._dropped:
             del self._dropped[hash(signature)]
             self._extra_room = min(self._extra_room + 1, (MAX_GROWTH - 1) * MAX_TRACES)
-        entry = _Entry(guards, value, next(self._clock))
+        entry = _Variant(guards, value, next(self._clock))
         self._entries[signature] = [entry, *variants[: MAX_VARIANTS - 1]]
         while len(self) > MAX_TRACES + self._extra_room:
             self._drop_oldest()

@@ -12,12 +12,12 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 
-class Access(NamedTuple):
+class Hop(NamedTuple):
     is_item: bool  # Or else an attribute.
     key: Any
 
 
-Path = tuple[Access, ...]
+Path = tuple[Hop, ...]
 WHOLE: frozenset[Path] = frozenset([()])
 
 
@@ -37,17 +37,17 @@ def _path_after(code: Sequence[dis.Instruction], i: int) -> Path:
     """A load is never the last instruction, so each look ahead finds one."""
     load, first = code[i], code[i + 1]
     if first.opname in _CALL and code[i - 1].argval == "len" and load.opname != "LOAD_METHOD":
-        return (Access(False, "__len__"),)
+        return (Hop(False, "__len__"),)
     if first.opname in _CONSTANT:
         second = code[i + 2]
         if second.opname == "BINARY_SUBSCR" or second.argrepr == "[]":
-            return (Access(True, first.argval), *_path_after(code, i + 2))
+            return (Hop(True, first.argval), *_path_after(code, i + 2))
     elif first.opname in _ATTRIBUTE:
         if first.argval == "get" and code[i + 2].opname in _CONSTANT:
             has_default = code[i + 3].opname in _CONSTANT
             if code[i + 3 + has_default].opname in _CALL:
-                return (Access(True, code[i + 2].argval),)
-        return (Access(False, first.argval), *_path_after(code, i + 1))
+                return (Hop(True, code[i + 2].argval),)
+        return (Hop(False, first.argval), *_path_after(code, i + 1))
     return ()
 
 

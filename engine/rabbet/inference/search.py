@@ -14,7 +14,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from rabbet.core.sizes import Hint, Size
-from rabbet.core.tensors import Spec, Tensor
+from rabbet.core.spec import Spec
+from rabbet.core.tensors import Tensor
 from rabbet.core.trace import tracing
 from rabbet.inference.trial import MAX_COST, SizeChoice, TooCostlyError, Trial
 

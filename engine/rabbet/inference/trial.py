@@ -11,7 +11,8 @@ import numpy as np
 from rabbet.core.graph import Graph
 from rabbet.core.primitive import Params, Primitive
 from rabbet.core.sizes import Hints, Size, plain
-from rabbet.core.tensors import Spec, Tensor
+from rabbet.core.spec import Spec
+from rabbet.core.tensors import Tensor
 from rabbet.core.trace import Trace
 from rabbet_kernels.ir.dtypes import NUMPY, Array
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from rabbet.core.errors import shape_error
 from rabbet.core.primitive import Primitive
-from rabbet.core.tensors import Spec, Tensor
+from rabbet.core.spec import Spec
+from rabbet.core.tensors import Tensor
 from rabbet.nn.windows import (
     Padding,
     PerAxis,

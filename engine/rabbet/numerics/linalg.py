@@ -10,7 +10,8 @@ from typing import Any
 from rabbet.core.dtypes import COMPLEX_OF, REAL_OF
 from rabbet.core.errors import locate, shape_error
 from rabbet.core.primitive import Gradients, Primitive
-from rabbet.core.tensors import Spec, Tensor
+from rabbet.core.spec import Spec
+from rabbet.core.tensors import Tensor
 from rabbet.ops.arguments import broadcast_shapes
 from rabbet.ops.creation import cast, promote
 from rabbet.ops.elementwise import conjugate, exp, real, where

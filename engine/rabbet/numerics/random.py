@@ -9,7 +9,8 @@ from typing import Any
 
 from rabbet.core.errors import shape_error
 from rabbet.core.primitive import Primitive
-from rabbet.core.tensors import Spec, Tensor
+from rabbet.core.spec import Spec
+from rabbet.core.tensors import Tensor
 from rabbet.numerics.special import gammainc, log_factorial, rough_erfinv
 from rabbet.ops import elementwise as ops
 from rabbet.ops.arguments import as_shape

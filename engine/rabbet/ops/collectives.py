@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from rabbet.core.primitive import Collective, same_spec
-from rabbet.core.tensors import Spec, Tensor
+from rabbet.core.spec import Spec
+from rabbet.core.tensors import Tensor
 from rabbet.ops.creation import cast
 from rabbet.ops.elementwise import where
 from rabbet.ops.shapes import concatenate, reshape, split

@@ -9,7 +9,8 @@ from rabbet.core import dtypes
 from rabbet.core.context import context
 from rabbet.core.dtypes import NARROWED, OF_PYTHON_TYPE
 from rabbet.core.primitive import Elementwise, Movement
-from rabbet.core.tensors import Spec, Tensor
+from rabbet.core.spec import Spec
+from rabbet.core.tensors import Tensor
 from rabbet.ops.arguments import as_shape
 from rabbet.ops.exchange import from_dlpack, is_on_a_gpu
 from rabbet.ops.movement import broadcast, stack_tensors

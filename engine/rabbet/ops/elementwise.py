@@ -8,7 +8,8 @@ from typing import Any
 from rabbet.core.dtypes import INEXACT, REAL_OF
 from rabbet.core.errors import locate
 from rabbet.core.primitive import Elementwise, GradientRule
-from rabbet.core.tensors import Spec, Tensor
+from rabbet.core.spec import Spec
+from rabbet.core.tensors import Tensor
 from rabbet.ops.arguments import broadcast_shapes
 from rabbet.ops.creation import cast, promote, tensor, zeros_like
 from rabbet_kernels.ir.dtypes import COMPLEX, FLOATS, INTEGERS, NUMPY

@@ -5,7 +5,8 @@ from typing import Any
 
 from rabbet.core.errors import shape_error
 from rabbet.core.primitive import Gradients, Primitive
-from rabbet.core.tensors import Spec, Tensor
+from rabbet.core.spec import Spec
+from rabbet.core.tensors import Tensor
 from rabbet.ops.creation import promote, zeros_like
 from rabbet.ops.shapes import concatenate, flip, pad
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from rabbet.core.errors import BoundsError, locate, shape_error
 from rabbet.core.primitive import Batch, Gradients, Primitive
-from rabbet.core.tensors import Spec, Tensor
+from rabbet.core.spec import Spec
+from rabbet.core.tensors import Tensor
 from rabbet.ops.arguments import broadcast_shapes, check_axis, replace_axis
 from rabbet.ops.creation import arange, cast, full, tensor, zeros_like
 from rabbet.ops.elementwise import where

@@ -7,7 +7,8 @@ from typing import Any
 
 from rabbet.core.errors import shape_error
 from rabbet.core.primitive import Assembly, Batch, Gradients, Movement
-from rabbet.core.tensors import Spec, Tensor
+from rabbet.core.spec import Spec
+from rabbet.core.tensors import Tensor
 from rabbet.ops.arguments import as_shape, check_axes, replace_axis
 from rabbet_kernels.ir.dtypes import Shape
 from rabbet_kernels.ir.memory import View

@@ -11,7 +11,8 @@ import numpy as np
 from rabbet.core.context import context
 from rabbet.core.errors import shape_error
 from rabbet.core.primitive import Batch, Primitive
-from rabbet.core.tensors import Spec, Tensor
+from rabbet.core.spec import Spec
+from rabbet.core.tensors import Tensor
 from rabbet.ops.arguments import broadcast_shapes
 from rabbet.ops.creation import arange, cast, promote
 from rabbet.ops.shapes import broadcast_to, moveaxis, reshape, squeeze, swapaxes, transpose

@@ -8,7 +8,8 @@ from typing import Any
 from rabbet.core import dtypes
 from rabbet.core.errors import shape_error
 from rabbet.core.primitive import GradientRule, Primitive, Reduction, same_spec
-from rabbet.core.tensors import Spec, Tensor
+from rabbet.core.spec import Spec
+from rabbet.core.tensors import Tensor
 from rabbet.ops.arguments import Axes, check_axes, check_axis
 from rabbet.ops.creation import arange, cast, promote, tensor
 from rabbet.ops.elementwise import isnan, where

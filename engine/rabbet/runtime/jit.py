@@ -12,8 +12,9 @@ import optree
 from rabbet.core.context import context
 from rabbet.core.errors import OutgrownError, TracingError
 from rabbet.core.graph import Graph
+from rabbet.core.spec import Spec
 from rabbet.core.state import transaction
-from rabbet.core.tensors import Spec, Tensor
+from rabbet.core.tensors import Tensor
 from rabbet.core.trace import Traced, tracing
 from rabbet.guards.cache import TraceCache
 from rabbet.guards.hooks import Configurable, listening
@@ -71,7 +72,7 @@ def _static_key(leaf: Any) -> Hashable:
     return id(leaf)  # The trace keeps the leaf alive.
 
 
-class _Entry(NamedTuple):
+class _Specialized(NamedTuple):
     run: Runner | None  # None if the function cannot be traced, and runs eagerly.
     arguments: _Template  # Keeps alive the leaves whose ids are in the key.
     results: _Template | None
@@ -92,7 +93,9 @@ class Compiled:
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._executor, self._on_fallback = function, executor, on_fallback
-        self._entries = TraceCache[_Entry](name or getattr(function, "__name__", "A function"))
+        self._entries = TraceCache[_Specialized](
+            name or getattr(function, "__name__", "A function")
+        )
         # Traced code, a Keras model's above all, need not be thread-safe. There is a lock for
         # each process, since a forked child has lost the thread that may hold its parent's.
         self._locks: dict[int, threading.RLock] = {}
@@ -151,7 +154,7 @@ class Compiled:
         arguments: _Template,
         arrays: Sequence[Storage],
         executor: devices.Executor,
-    ) -> tuple[_Entry, TracingError | None]:
+    ) -> tuple[_Specialized, TracingError | None]:
         specs = [Spec(array.shape, NAMES[array.dtype]) for array in arrays]
         with self._locks.setdefault(os.getpid(), threading.RLock()):
             if entry := self._entries.find(key):
@@ -167,7 +170,7 @@ class Compiled:
                 if not reads.was_disturbed:
                     break
             guards = reads.guards()
-            entry = _Entry(traced and make_runner(traced, executor), arguments, results)
+            entry = _Specialized(traced and make_runner(traced, executor), arguments, results)
             if not reads.was_disturbed:
                 self._entries.add(key, guards, entry)
             return entry, refusal

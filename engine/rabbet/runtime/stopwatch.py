@@ -18,7 +18,7 @@ _MIN_RUNS, _MAX_RUNS, _SECONDS = 3, 200, 0.5
 class Timing(NamedTuple):
     work: Work
     seconds: float
-    turns: int
+    launches: int
 
 
 class Measurement(NamedTuple):
@@ -65,9 +65,9 @@ def measure(call: Callable[[], Any]) -> Measurement:
     def by_work() -> dict[Work, tuple[float, int]]:
         watch.steps, totals = {}, collections.defaultdict[Work, tuple[float, int]](lambda: (0, 0))
         call()
-        for step, (seconds, turns) in watch.steps.items():
-            if step.work and turns:
-                totals[step.work] = totals[step.work][0] + seconds, turns
+        for step, (seconds, launches) in watch.steps.items():
+            if step.work and launches:
+                totals[step.work] = totals[step.work][0] + seconds, launches
         return totals
 
     token = active_stopwatch.set(watch)
@@ -80,7 +80,7 @@ def measure(call: Callable[[], Any]) -> Measurement:
         for cell, value in watch.saved.items():
             cell.write(value)
     timings = [
-        Timing(work, statistics.median(run[work][0] for run in runs if work in run), turns)
-        for work, (_, turns) in runs[-1].items()
+        Timing(work, statistics.median(run[work][0] for run in runs if work in run), launches)
+        for work, (_, launches) in runs[-1].items()
     ]
     return Measurement(timings, seconds, python_seconds, watch.arena_bytes)

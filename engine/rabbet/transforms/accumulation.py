@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from rabbet.core.context import context
-from rabbet.core.graph import Node, Value
+from rabbet.core.graph import Node
 from rabbet.core.primitive import PRIMITIVES, Params, Primitive, identity
+from rabbet.core.spec import Value
 from rabbet.core.tensors import Tensor
 from rabbet.core.trace import Trace, current_trace
 from rabbet.ops.creation import cast, zeros, zeros_like

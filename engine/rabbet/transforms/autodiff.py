@@ -11,8 +11,9 @@ from rabbet.core.dtypes import INEXACT
 from rabbet.core.errors import shape_error
 from rabbet.core.graph import Graph
 from rabbet.core.primitive import Alias, Gradients, identity, same_spec
+from rabbet.core.spec import Spec
 from rabbet.core.state import snapshot
-from rabbet.core.tensors import Spec, Tensor
+from rabbet.core.tensors import Tensor
 from rabbet.core.trace import tracing
 from rabbet.ops.creation import ones_like, tensor, zeros_like
 from rabbet.ops.variable import is_variable, reading_variables

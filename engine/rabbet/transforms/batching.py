@@ -7,8 +7,9 @@ import functools
 import itertools
 from collections.abc import Callable
 
-from rabbet.core.graph import Graph, Node, Value
+from rabbet.core.graph import Graph, Node
 from rabbet.core.primitive import Alias, Batch, Elementwise, Gradients
+from rabbet.core.spec import Value
 from rabbet.core.tensors import Tensor
 from rabbet.ops.movement import aligned, all_mapped
 from rabbet.ops.shapes import broadcast_to

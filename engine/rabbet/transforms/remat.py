@@ -13,9 +13,10 @@ import optree
 
 from rabbet.core.context import context
 from rabbet.core.dtypes import INEXACT
-from rabbet.core.graph import Graph, Node, Value
+from rabbet.core.graph import Graph, Node
 from rabbet.core.primitive import Gradients, Movement, Params, Primitive, same_spec
 from rabbet.core.simplify import remove_dead_nodes
+from rabbet.core.spec import Value
 from rabbet.core.tensors import Tensor
 from rabbet.core.trace import current_trace
 from rabbet.transforms.autodiff import custom_primitive, pull_back_through, spread

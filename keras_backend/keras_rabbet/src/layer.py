@@ -55,7 +55,7 @@ def _call_layer(layer: Any, args: Any, kwargs: Any) -> Any:
     settings.guard_graph(layer)
     layer_context.layer, context.layer = layer, layer.path or layer.name
     try:
-        result = super(BackendLayer, layer).__call__(*args, **kwargs)  # type: ignore[misc]
+        result = super(BackendLayer, layer).__call__(*args, **kwargs)
         if layer_context.observer:
             layer_context.observer(layer, args, kwargs, result)
         return result

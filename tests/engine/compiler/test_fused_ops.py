@@ -10,7 +10,7 @@ from rabbet import nn
 from rabbet.compiler.pipeline import compile_graph, rewrite_graph
 from rabbet.compiler.rewriting import rewrite
 from rabbet.core.primitive import PRIMITIVES, Primitive
-from rabbet.core.tensors import Spec
+from rabbet.core.spec import Spec
 from rabbet.export.onnx.model import to_onnx
 from rabbet.export.onnx.sampling import Input
 from rabbet.nn.pooling import max_pool_primitive

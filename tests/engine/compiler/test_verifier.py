@@ -9,7 +9,8 @@ import rabbet
 from helpers import normal, run_python
 from rabbet.compiler import arena, hoisting, pipeline, placement
 from rabbet.compiler.verifier.errors import VerificationError
-from rabbet.core.graph import Graph, Value
+from rabbet.core.graph import Graph
+from rabbet.core.spec import Value
 from rabbet.runtime import devices
 from rabbet_kernels.cpu.launch import Launch
 from rabbet_kernels.ir.memory import Cursor, View

@@ -7,9 +7,10 @@ whole would be copied in every iteration.
 from collections.abc import Mapping, Sequence
 
 from rabbet.compiler.rewriting import Rewriter, Rule, rewrite
-from rabbet.core.graph import Graph, Node, Value
+from rabbet.core.graph import Graph, Node
 from rabbet.core.primitive import Primitive
-from rabbet.core.tensors import Spec, Tensor
+from rabbet.core.spec import Spec, Value
+from rabbet.core.tensors import Tensor
 from rabbet.core.trace import tracing
 from rabbet.ops.indexing import scatter
 from rabbet.ops.movement import (

@@ -12,8 +12,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rabbet.compiler.rewriting import Rewriter, rewrite
-from rabbet.core.graph import Graph, Node, Value
+from rabbet.core.graph import Graph, Node
 from rabbet.core.primitive import PRIMITIVES, Elementwise
+from rabbet.core.spec import Value
 from rabbet.core.tensors import Tensor
 from rabbet.ops.creation import cast, zeros_like
 from rabbet.ops.elementwise import where

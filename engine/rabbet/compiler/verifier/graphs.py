@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from rabbet.compiler.verifier.errors import VerificationError
-from rabbet.core.graph import Graph, Node, Value
+from rabbet.core.graph import Graph, Node
 from rabbet.core.primitive import Control
-from rabbet.core.tensors import Spec
+from rabbet.core.spec import Spec, Value
 from rabbet.core.trace import Trace
 
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from rabbet.core.context import context
 from rabbet.core.errors import locate
-from rabbet.core.graph import Graph, Node, Value
+from rabbet.core.graph import Graph, Node
+from rabbet.core.spec import Value
 
 
 @dataclass(frozen=True)

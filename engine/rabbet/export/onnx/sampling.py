@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from rabbet.core.context import context
-from rabbet.core.graph import Value
 from rabbet.core.primitive import Params, Primitive
-from rabbet.core.tensors import Spec, Tensor
+from rabbet.core.spec import Spec, Value
+from rabbet.core.tensors import Tensor
 from rabbet.core.trace import Trace, Traced, tracing
 
 Exported = Callable[..., Sequence[Tensor]]

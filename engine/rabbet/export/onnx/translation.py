@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rabbet.core.context import context
-from rabbet.core.graph import Graph, Value
+from rabbet.core.graph import Graph
+from rabbet.core.spec import Value
 from rabbet.export.onnx import arrays, elementwise, windows
 from rabbet.export.onnx.writer import Term, Writer, carried
 from rabbet.transforms.control.scan_gradient import Scan

@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 
 from rabbet.core.context import context
 from rabbet.core.errors import locate
-from rabbet.core.graph import Value
+from rabbet.core.spec import Value
 from rabbet.export.onnx.formulas import find_formula
 from rabbet.export.onnx.overlay import Dim, Varying, combine, not_general
 from rabbet_kernels.ir.dtypes import INTEGERS, NUMPY, compute_dtype

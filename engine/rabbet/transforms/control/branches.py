@@ -8,7 +8,8 @@ from typing import Any
 from rabbet.core.context import context
 from rabbet.core.graph import Graph
 from rabbet.core.primitive import Control, Gradients
-from rabbet.core.tensors import Spec, Tensor
+from rabbet.core.spec import Spec
+from rabbet.core.tensors import Tensor
 from rabbet.core.trace import tracing
 from rabbet.ops.creation import tensor, zeros_like
 from rabbet.transforms.autodiff import pull_back_through, spread

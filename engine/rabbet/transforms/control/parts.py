@@ -9,7 +9,8 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from rabbet.core.graph import Node, Value
+from rabbet.core.graph import Node
+from rabbet.core.spec import Value
 from rabbet.core.tensors import Tensor
 from rabbet.core.trace import current_trace
 from rabbet.ops.creation import zeros_like

@@ -6,9 +6,10 @@ from typing import Any
 
 from rabbet.core.context import context
 from rabbet.core.errors import shape_error
-from rabbet.core.graph import Graph, Node, Value
+from rabbet.core.graph import Graph, Node
 from rabbet.core.primitive import Control, Gradients
-from rabbet.core.tensors import Spec, Tensor
+from rabbet.core.spec import Spec, Value
+from rabbet.core.tensors import Tensor
 from rabbet.ops.creation import tensor, zeros
 from rabbet.ops.shapes import stack, unstack
 from rabbet.transforms.autodiff import pull_back_through, spread, with_gradient

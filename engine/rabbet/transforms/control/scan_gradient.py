@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from rabbet.core.dtypes import INEXACT
-from rabbet.core.graph import Graph, Node, Value
+from rabbet.core.graph import Graph, Node
 from rabbet.core.primitive import identity
+from rabbet.core.spec import Value
 from rabbet.core.tensors import Tensor
 from rabbet.core.trace import Trace, tracing
 from rabbet.ops.creation import zeros_like

@@ -9,8 +9,9 @@ from rabbet.core.context import context
 from rabbet.core.errors import shape_error
 from rabbet.core.graph import Graph
 from rabbet.core.primitive import identity
+from rabbet.core.spec import Spec
 from rabbet.core.state import Cell
-from rabbet.core.tensors import Spec, Tensor
+from rabbet.core.tensors import Tensor
 from rabbet.core.trace import tracing
 from rabbet.ops.creation import tensor
 from rabbet.transforms.control.agreement import as_number, as_tensor, common_dtype, is_number

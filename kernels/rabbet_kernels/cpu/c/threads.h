@@ -54,8 +54,8 @@ INLINE void relax(void) {}
 #endif
 
 /* Every so often a spinning thread yields, in case the one that it waits for needs its core. */
-INLINE void spin(unsigned turn) {
-    if (turn % 256) relax();
+INLINE void spin(unsigned spins) {
+    if (spins % 256) relax();
     else sched_yield();
 }
 
@@ -84,9 +84,9 @@ INLINE int is_wanted(int self, i64 seen) { return pool.launches != seen && self 
 
 static void await_launch(int self, i64 seen) {
     i64 deadline = nanoseconds() + SPIN_NANOSECONDS;
-    for (unsigned turn = 1; turn % 64 || nanoseconds() < deadline; turn++) {
+    for (unsigned spins = 1; spins % 64 || nanoseconds() < deadline; spins++) {
         if (is_wanted(self, seen)) return;
-        spin(turn);
+        spin(spins);
     }
     pthread_mutex_lock(&pool.mutex);
     pool.shares[self].is_asleep = 1;
@@ -150,7 +150,7 @@ static int share_out(const Caller *caller, const Job *job, i64 first, int width)
         break;
     }
     take_tasks(0, caller->scratch);
-    for (unsigned turn = 1; pool.unfinished; turn++) spin(turn);
+    for (unsigned spins = 1; pool.unfinished; spins++) spin(spins);
     const int failed = pool.failed && atomic_exchange(&pool.failed, 0);
     atomic_store_explicit(&pool.is_busy, 0, memory_order_release);
     return failed;
