@@ -89,19 +89,26 @@ def poisoned_memory():
         yield
 
 
+@contextlib.contextmanager
 def buffers_apart():
     """An allocation for each buffer, since a sanitizer sees no overrun within an arena."""
 
-    def lay_out(plan):
+    load = CpuDevice.load
+
+    def load_apart(device, plan, **options):
         arguments = set(plan.arguments)
         for step in walk(plan.steps):
             for buffer, _ in (view.buffer.resolve() for view in (*step.reads, *step.writes)):
                 is_placed = buffer in arguments or isinstance(buffer, Cursor)
                 if buffer.constant is None and not is_placed:
                     buffer.constant = np.full(buffer.nbytes, 255, "uint8")
-        return plan
+        return load(device, plan, **options)
 
-    return mock.patch.object(pipeline, "lay_out", lay_out)
+    with (
+        mock.patch.object(pipeline, "lay_out", lambda plan: plan),
+        mock.patch.object(CpuDevice, "load", load_apart),
+    ):
+        yield
 
 
 def hand_written_kernels():

@@ -108,8 +108,8 @@ static void *work(void *share) {
 
 /* Only the forking thread lives on in a child, and another may have been in the middle of a launch. */
 static void forget_other_threads(void) {
-    for (int i = 0; i < MAX_THREADS; i++) pool.shares[i].tasks = pool.shares[i].is_asleep = 0;
-    pool.threads = pool.callers = pool.is_busy = pool.failed = 0;
+    for (int i = 0; i < MAX_THREADS; i++) pool.shares[i].tasks = 0, pool.shares[i].is_asleep = 0;
+    pool.threads = 0, pool.callers = 0, pool.is_busy = 0, pool.failed = 0;
 }
 __attribute__((constructor)) static void watch_forks(void) {
     pthread_atfork(0, 0, forget_other_threads);
