@@ -33,7 +33,8 @@ from rabbet_kernels.cpu.machine import usable_cores
 KINDS = {
     "fusion": 24,
     "kernels": 25,
-    "products": 12,
+    "products": 8,
+    "prepared": 4,
     "invariants": 11,
     "transforms": 12,
     "lookups": 6,

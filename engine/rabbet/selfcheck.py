@@ -132,6 +132,12 @@ def _state(x: Tensor) -> list[Tensor]:
     return [total + x]
 
 
+def _prepared_weights(x: Tensor) -> list[Tensor]:
+    with context.outside_traces():
+        kernel = rb.Variable(np.cos(np.arange(131 * 140)).reshape(131, 140))
+    return [x @ kernel * rb.exp(kernel[0])]
+
+
 def _on_the_host(x: Tensor) -> list[Tensor]:
     square = remat(lambda: x.T @ x)()
     on_squares = (linalg.eigh, linalg.eig, linalg.slogdet, linalg.lu)
@@ -176,6 +182,7 @@ PROBES = {
     "attention, norms, losses and RNNs": Probe(_layers, [(3, 7, 6), (6, 20), (5, 20)]),
     "control flow": Probe(_control_flow, [(41,)]),
     "variables": Probe(_state, [(7, 5)]),
+    "prepared weights": Probe(_prepared_weights, [(37, 131)], derivatives=0),
     "collectives": Probe(_across_ranks, [(7, 5)]),
     "linear algebra and FFT": Probe(_on_the_host, [(19, 5)]),
     "random bits and complex numbers": Probe(_rarities, [(7, 5)], derivatives=0),

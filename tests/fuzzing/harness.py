@@ -10,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 
-from rabbet.compiler import pipeline
+from rabbet.compiler import pipeline, preparation
 from rabbet.runtime import devices
 from rabbet.transforms.control import while_gradient
 from rabbet_kernels.common.workspaces import WorkspacePool
@@ -30,11 +30,12 @@ from rabbet_kernels.cpu.cache import KernelCache
 from rabbet_kernels.cpu.device import CpuDevice
 from rabbet_kernels.ir import dtypes
 from rabbet_kernels.ir.memory import Cursor
-from rabbet_kernels.ir.plan import Repeat, walk
+from rabbet_kernels.ir.plan import Repeat
 
 # With these, small arrays take the ways that are meant for large ones.
 _LOW_THRESHOLDS = {
     while_gradient: {"_count_slots": lambda *_: 3},
+    preparation: {"_SMALL_BYTES": 256},
     dtypes: {"LONG_SUM": 16},
     depthwise: {"LONG_SUM": 8},
     launch: {"TASK_ELEMENTS": 128},
@@ -97,7 +98,7 @@ def buffers_apart():
 
     def load_apart(device, plan, **options):
         arguments = set(plan.arguments)
-        for step in walk(plan.steps):
+        for step in plan.all_steps():
             for buffer, _ in (view.buffer.resolve() for view in (*step.reads, *step.writes)):
                 is_placed = buffer in arguments or isinstance(buffer, Cursor)
                 if buffer.constant is None and not is_placed:
@@ -106,6 +107,7 @@ def buffers_apart():
 
     with (
         mock.patch.object(pipeline, "lay_out", lambda plan: plan),
+        mock.patch.object(preparation, "lay_out", lambda plan: plan),
         mock.patch.object(CpuDevice, "load", load_apart),
     ):
         yield

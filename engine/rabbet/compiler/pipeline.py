@@ -11,6 +11,7 @@ from rabbet.compiler.passes.decomposition import decompose_for_device
 from rabbet.compiler.passes.pool_first import pool_first
 from rabbet.compiler.passes.sparse_rows import update_used_rows
 from rabbet.compiler.placement import drop_idle_copies, place
+from rabbet.compiler.preparation import split_preparations, stable_state, worth_copying
 from rabbet.compiler.scheduling import schedule
 from rabbet.compiler.selection import select_kernels
 from rabbet.compiler.verifier.dataflow import verify_dataflow
@@ -47,12 +48,23 @@ def compile_graph(
     graph = done("trace", graph, verify_graph)
     graph = done("rewrite", rewrite_graph(graph, updates, device), verify_graph)
     plan = done("schedule", schedule(graph, variables, updates, device), *of_steps)
-    plan = done("select kernels", select_kernels(plan, device), *of_steps)
+    stable = stable_state(plan, updates) if device.prepares_weights else set()
+    copyable = worth_copying(plan, stable)
+    plan = done("select kernels", select_kernels(plan, device, copyable), *of_steps)
     plan = done("hoist", hoist(plan), *of_steps)
+    plan = done(
+        "prepare", split_preparations(plan, stable, copyable), *of_steps, _verify_preparations
+    )
     plan = done("place", place(plan, device), *of_steps)
     plan = done("lay out", lay_out(plan), *of_steps)
     # The copies that go here are what shows the dataflow from one buffer to another in its place.
     return done("drop idle copies", drop_idle_copies(plan), verify_structure)
+
+
+def _verify_preparations(plan: Plan) -> None:
+    for part in plan.preparations:
+        verify_structure(part)
+        verify_dataflow(part)
 
 
 def rewrite_graph(graph: Graph, updates: int, device: Device) -> Graph:

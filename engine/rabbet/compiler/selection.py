@@ -1,7 +1,7 @@
 """Has the device turn each loop and call into launches of its kernels."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from rabbet.compiler.hoisting import changed_by_loop, varying_buffers
 from rabbet_kernels.common.device import Device
@@ -9,8 +9,17 @@ from rabbet_kernels.ir.memory import Buffer
 from rabbet_kernels.ir.plan import Call, Loop, Plan, Step
 
 
-def select_kernels(plan: Plan, device: Device) -> Plan:
-    return dataclasses.replace(plan, steps=_select(plan.steps, None, device))
+def select_kernels(plan: Plan, device: Device, copyable: Collection[Buffer] = ()) -> Plan:
+    """A kernel may ask for `copyable` weights in its own layout, as that will be made only once."""
+    steps = [_knowing(step, copyable.__contains__) for step in plan.steps]
+    return dataclasses.replace(plan, steps=_select(steps, None, device))
+
+
+def _knowing(step: Step, is_invariant: Callable[[Buffer], bool]) -> Step:
+    if not isinstance(step, Call):
+        return step
+    invariant = [i for i, view in enumerate(step.reads) if is_invariant(view.buffer)]
+    return dataclasses.replace(step, invariant=invariant) if invariant else step
 
 
 def _select(
@@ -19,12 +28,11 @@ def _select(
     """`changing` is what differs between runs of `steps`, or None if nothing will be hoisted."""
     # Nested blocks come first, since their kernels decide whether they can fail.
     steps = [_with_inner_kernels(step, device) if step.blocks else step for step in steps]
-    varying = None if changing is None else varying_buffers(steps, changing)
+    if changing is not None:
+        varying = varying_buffers(steps, changing)
+        steps = [_knowing(step, lambda buffer: buffer not in varying) for step in steps]
     selected: list[Step] = []
     for step in steps:
-        if isinstance(step, Call) and varying is not None:
-            invariant = [i for i, view in enumerate(step.reads) if view.buffer not in varying]
-            step = dataclasses.replace(step, invariant=invariant)
         selected += device.specialize(step) if isinstance(step, Loop | Call) else [step]
     return selected
 

@@ -6,8 +6,9 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
-from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple
+import weakref
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,7 +26,7 @@ from rabbet_kernels.common.program import Storage
 _assigned = Alias("assigned", same_spec, [None, lambda grad, out, new, old: grad])
 
 
-_versions = itertools.count()
+_serials = itertools.count()
 # For each thread that is inside `snapshot`, the values that it has read or been handed.
 _snapshots: dict[int, dict[Cell, Tensor]] = {}
 at_fork(after_in_child=_snapshots.clear)
@@ -34,10 +35,10 @@ at_fork(after_in_child=_snapshots.clear)
 class Stored(NamedTuple):
     """Where a variable's value is: in a tensor, in a buffer that only programs see, or in both.
 
-    While its version stands, a program that has bound the variable may go on using that address.
+    While its serial stands, a program that has bound the variable may go on using that address.
     """
 
-    version: int
+    serial: int
     tensor: Tensor | None
     device: Device | None = None
     buffer: Storage | None = None
@@ -66,7 +67,9 @@ class Cell:
 
     def __init__(self, tensor: Tensor) -> None:
         self.spec = tensor.spec
-        self.stored = Stored(next(_versions), Tensor.holding(tensor.storage))
+        self.stored = Stored(next(_serials), Tensor.holding(tensor.storage))
+        self.version = 0  # Counts the writes.
+        self.derived: dict[Hashable, weakref.ref[Any]] = {}  # Such as packed copies, by recipe.
         self._reading = Claim.on([self])
 
     def __reduce__(self) -> tuple[type[Cell], tuple[Tensor]]:
@@ -100,17 +103,18 @@ class Cell:
             return stored.tensor
         if stored.has_fixed_address:
             tensor = Tensor.holding(stored.array.copy())
-            self.stored = stored._replace(version=next(_versions), tensor=tensor)
+            self.stored = stored._replace(serial=next(_serials), tensor=tensor)
         else:
             tensor = Tensor.holding(stored.array)
-            self.stored = Stored(next(_versions), tensor)
+            self.stored = Stored(next(_serials), tensor)
         return tensor
 
-    def _store(self, tensor: Tensor) -> None:
+    def store(self, tensor: Tensor) -> None:
+        """Replace the value, whatever frames, snapshots and other threads there are."""
         if (stored := self.stored).has_fixed_address:
-            self.stored = Stored(next(_versions), tensor, stored.device, stored.buffer, True)
+            self.stored = Stored(next(_serials), tensor, stored.device, stored.buffer, True)
         else:
-            self.stored = Stored(next(_versions), tensor)
+            self.stored = Stored(next(_serials), tensor)
 
     def place(self, device: Device, writable: bool) -> Stored:
         """Put the value where a program can bind it. The caller holds a claim on the cell."""
@@ -119,25 +123,27 @@ class Cell:
             tensor = self._as_tensor()
             placed = device.place(tensor.storage, copy=writable)
             if placed is not tensor.storage:
-                stored = Stored(next(_versions), None, device, placed)
+                stored = Stored(next(_serials), None, device, placed)
             elif (stored := self.stored).buffer is not None:
-                stored = Stored(next(_versions), tensor)
+                stored = Stored(next(_serials), tensor)
         elif stored.tensor is not None and (writable or stored.is_buffer_stale):
             if stored.is_buffer_stale:
                 device.overwrite(stored.array, stored.tensor.storage)
             stored = Stored(
-                next(_versions), None if writable else stored.tensor, device, stored.array
+                next(_serials), None if writable else stored.tensor, device, stored.array
             )
         self.stored = stored
         return stored
 
 
-def update_snapshots(written: Collection[Cell]) -> None:
+def begin_write(written: Collection[Cell]) -> None:
     """Call this before overwriting some cells, under a claim on them.
 
     Another thread that has read one of them is handed the old values of all, so that it sees none
     of this write. One that has not will see all of it.
     """
+    for cell in written:
+        cell.version += 1
     for thread, seen in _snapshots.copy().items():
         if thread == threading.get_ident():
             for cell in written:
@@ -162,9 +168,9 @@ def snapshot() -> Iterator[None]:
 
 
 def _store_all(values: Mapping[Cell, Tensor]) -> None:
-    update_snapshots(values)
+    begin_write(values)
     for cell, tensor in values.items():
-        cell._store(tensor)
+        cell.store(tensor)
 
 
 def _write_to(frame: PendingWrites | None, values: Mapping[Cell, Tensor]) -> None:

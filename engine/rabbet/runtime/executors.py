@@ -1,24 +1,21 @@
 """Running a traced function on the chosen executor, from any number of threads at once."""
 
-import array
-import operator
 from collections.abc import Callable, Sequence
 
 from rabbet.compiler.pipeline import compile_graph
 from rabbet.core.context import context
 from rabbet.core.locks import Claim, holding
-from rabbet.core.state import Stored, transaction, update_snapshots
+from rabbet.core.state import begin_write, transaction
 from rabbet.core.tensors import Tensor
 from rabbet.core.trace import Traced
 from rabbet.runtime import devices
+from rabbet.runtime.bindings import Binding
 from rabbet.runtime.stopwatch import active_stopwatch
 from rabbet_kernels.common.device import Device
-from rabbet_kernels.common.program import Addresses, Storage, on_host
+from rabbet_kernels.common.program import Storage, on_host
 from rabbet_kernels.errors import DeviceError
 
 Runner = Callable[[Sequence[Storage]], Sequence[Storage]]
-
-_stored_of, _version_of = operator.attrgetter("stored"), operator.attrgetter("version")
 
 
 class _NumpyRunner:
@@ -41,32 +38,12 @@ class _NumpyRunner:
         return [x.array for x in outputs[written:]]
 
 
-class _Binding:
-    """Where a program's variables lie on its device. Only those that have moved are looked up."""
-
-    def __init__(self, traced: Traced, device: Device) -> None:
-        self._cells, self._written, self._device = traced.cells, traced.written, device
-        self._last = [-1] * len(self._cells), array.array("q", [0] * len(self._cells))
-
-    def current(self) -> tuple[Addresses, list[Stored]]:
-        """The addresses, and the memory there, for a caller that holds a claim on the variables."""
-        stored = list(map(_stored_of, self._cells))
-        versions, addresses = self._last
-        if list(map(_version_of, stored)) != versions:
-            addresses = addresses[:]
-            for i, version in enumerate(versions):
-                if stored[i].version != version:
-                    stored[i] = self._cells[i].place(self._device, writable=i < self._written)
-                    addresses[i] = self._device.address_of(stored[i].array)
-            self._last = list(map(_version_of, stored)), addresses
-        return addresses, stored
-
-
 class _DeviceRunner:
     def __init__(self, traced: Traced, device: Device) -> None:
         self._plan = compile_graph(traced.graph, len(traced.cells), traced.written, device)
         self._program = device.load(self._plan)
-        self._binding, self._written = _Binding(traced, device), traced.cells[: traced.written]
+        self._binding = Binding(self._plan, traced.cells, traced.written, device)
+        self._written = traced.cells[: traced.written]
         self._claim = Claim.on(traced.cells, self._written)
 
     def __call__(self, arrays: Sequence[Storage]) -> Sequence[Storage]:
@@ -76,7 +53,7 @@ class _DeviceRunner:
         if watch := active_stopwatch.get():
             watch.prepare(self._plan, self._written)
         if self._written:
-            update_snapshots(self._written)
+            begin_write(self._written)
         addresses, _kept_alive = self._binding.current()
         if watch:
             results, watch.seconds_in_plans = self._program.run_timed(

@@ -20,6 +20,8 @@ class Device(ABC):
     # For each primitive that has a kernel: the dtypes that its first input may have, and the
     # function that turns a call into launches.
     kernels: dict[str, tuple[Collection[str], Expansion]]
+    # Whether work on weights alone should leave the plan. Its results move each time it is done.
+    prepares_weights = False
 
     @abstractmethod
     def describe(self) -> dict[str, str]:

@@ -17,10 +17,12 @@ from rabbet_kernels.cpu.machine import thread_count
 from rabbet_kernels.cpu.selection import kernels_for
 from rabbet_kernels.cpu.target import Target
 from rabbet_kernels.cpu.toolchain import Toolchain
-from rabbet_kernels.ir.plan import Loop, Plan, Step, walk
+from rabbet_kernels.ir.plan import Loop, Plan, Step
 
 
 class CpuDevice(Device):
+    prepares_weights = True
+
     def __init__(self, sharers: int = 1, target: Target | None = None) -> None:
         """Given a target, it needs no compiler until a plan is loaded."""
         self.target = target or self._toolchain.target(thread_count(sharers))
@@ -58,7 +60,7 @@ class CpuDevice(Device):
         return expand_loop(self.target, loop)
 
     def load(self, plan: Plan, *, is_step: bool = True) -> Program:
-        kernels = dict.fromkeys(s.kernel for s in walk(plan.steps) if isinstance(s, Launch))
+        kernels = dict.fromkeys(s.kernel for s in plan.all_steps() if isinstance(s, Launch))
         libraries = self._cache.load([*(kernel.source for kernel in kernels), program.RUNTIME])
         functions = {
             kernel: ctypes.cast(libraries[kernel.source][kernel.name], ctypes.c_void_p).value or 0

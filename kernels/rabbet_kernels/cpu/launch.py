@@ -1,6 +1,6 @@
 """One call of a C kernel, as a step of a plan, and its division into tasks."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,6 +25,10 @@ class Launch(KernelStep):
     kernel: Kernel
     args: Sequence[int]  # The words of the kernel's `Struct`.
     tasks: int = 1
+
+    @property
+    def fingerprint(self) -> Hashable:
+        return self.kernel, self.tasks, *self.args
 
     @property
     def label(self) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -57,6 +57,11 @@ class Step:
     def label(self) -> str:
         """What a printed plan calls the step."""
         return type(self).__name__.lower()
+
+    @property
+    def fingerprint(self) -> Hashable:
+        """Equal for two steps only if they do the same to their views."""
+        return self
 
     def lines(self, names: Names) -> Iterator[str]:
         reads, writes = (", ".join(map(names.view, views)) for views in (self.reads, self.writes))
@@ -219,6 +224,11 @@ class Plan:
     inputs: Sequence[View]
     results: Sequence[View]
     arena: Buffer
+    # Plans that read only this one's variables. Their results, in order, are the end of `state`.
+    preparations: Sequence[Plan] = ()
+
+    def all_steps(self) -> Iterator[Step]:
+        return walk([step for plan in (*self.preparations, self) for step in plan.steps])
 
     @property
     def arguments(self) -> list[Buffer]:
@@ -228,6 +238,18 @@ class Plan:
     def writes_state(self) -> bool:
         state = {view.buffer for view in self.state}
         return any(view.locate()[0] in state for step in self.steps for view in step.writes)
+
+    def fingerprint(self) -> Hashable:
+        """Equal for two plans of launches that do the same to their arguments."""
+        numbers = {buffer: i for i, buffer in enumerate(self.arguments)}
+
+        def of_view(view: View) -> Hashable:
+            if (constant := view.buffer.constant) is not None:
+                return constant.tobytes(), view[1:]
+            return numbers.setdefault(view.buffer, len(numbers)), view.buffer.nbytes, view[1:]
+
+        steps = [(s.fingerprint, *map(of_view, (*s.reads, *s.writes))) for s in self.steps]
+        return len(self.state), len(self.results), *steps
 
     def names(self) -> Names:
         kinds = {"state": self.state, "input": self.inputs, "result": self.results}
@@ -243,7 +265,8 @@ class Plan:
             yield f"arena has {self.arena.nbytes} bytes"
 
     def __str__(self) -> str:
-        return "\n".join(self.lines(self.names()))
+        names = self.names()
+        return "\n".join(line for plan in (*self.preparations, self) for line in plan.lines(names))
 
 
 def walk(steps: Sequence[Step]) -> Iterator[Step]:

@@ -1,0 +1,86 @@
+"""Finds a program its variables, and the weights that are prepared from them."""
+
+from __future__ import annotations
+
+import array
+import operator
+import weakref
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from rabbet.core.state import Cell, Stored
+from rabbet.core.tensors import Tensor
+from rabbet_kernels.common.device import Device
+from rabbet_kernels.common.program import Addresses
+from rabbet_kernels.ir.plan import Plan
+
+_stored_of, _serial_of, _version_of = map(operator.attrgetter, ("stored", "serial", "version"))
+_NOTHING = Tensor.holding(np.empty(0, np.uint8))
+
+
+class Binding:
+    """Where a plan's state lies on its device. Of `cells`, it writes the first `written`."""
+
+    def __init__(self, plan: Plan, cells: Sequence[Cell], written: int, device: Device) -> None:
+        cell_of = {view.buffer: cell for view, cell in zip(plan.state, cells)}
+        self._prepared = [
+            _prepared(part, [cell_of[view.buffer] for view in part.state], device)
+            for part in plan.preparations
+        ]
+        self._sources = [cell for part in self._prepared for cell in part.sources]
+        self._versions: list[int] | None = None
+        self._cells = [*cells, *(cell for part in self._prepared for cell in part.results)]
+        self._written, self._device = written, device
+        self._last = [-1] * len(self._cells), array.array("q", [0] * len(self._cells))
+
+    def current(self) -> tuple[Addresses, list[Stored]]:
+        """The addresses, and the memory there, for a caller that holds a claim on the variables.
+
+        Only what has changed since the last call is prepared or looked up again.
+        """
+        if self._prepared and (versions := [*map(_version_of, self._sources)]) != self._versions:
+            for part in self._prepared:
+                part.refresh()
+            self._versions = versions
+        stored = [*map(_stored_of, self._cells)]
+        serials, addresses = self._last
+        if [*map(_serial_of, stored)] != serials:
+            addresses = addresses[:]
+            for i, serial in enumerate(serials):
+                if stored[i].serial != serial:
+                    stored[i] = self._cells[i].place(self._device, writable=i < self._written)
+                    addresses[i] = self._device.address_of(stored[i].array)
+            self._last = [*map(_serial_of, stored)], addresses
+        return addresses, stored
+
+
+class _Prepared:
+    """The results of one of a plan's preparations, kept in cells of their own."""
+
+    def __init__(self, plan: Plan, sources: Sequence[Cell], device: Device) -> None:
+        self._program, self._binding = device.load(plan), Binding(plan, sources, 0, device)
+        self._versions: list[int] | None = None
+        self.sources = sources
+        self.results = [Cell(_NOTHING) for _ in plan.results]
+
+    def refresh(self) -> None:
+        """Two threads may do this at once. Each makes the same values, in memory of its own."""
+        if (versions := [*map(_version_of, self.sources)]) != self._versions:
+            addresses, _kept_alive = self._binding.current()
+            for cell, result in zip(self.results, self._program.run(addresses, [])):
+                cell.store(Tensor.holding(result))
+            self._versions = versions
+
+
+def _prepared(plan: Plan, sources: Sequence[Cell], device: Device) -> _Prepared:
+    """Programs that prepare the same variables in the same way share the results."""
+    if not sources:
+        return _Prepared(plan, sources, device)
+    known = sources[0].derived
+    key: Hashable = device, *map(id, sources), plan.fingerprint()
+    if key not in known or (prepared := known[key]()) is None:
+        for dead in [other for other, reference in known.copy().items() if reference() is None]:
+            known.pop(dead, None)
+        known[key] = weakref.ref(prepared := _Prepared(plan, sources, device))
+    return prepared
