@@ -36,6 +36,7 @@ from rabbet_kernels.ir.plan import Repeat
 _LOW_THRESHOLDS = {
     while_gradient: {"_count_slots": lambda *_: 3},
     preparation: {"_SMALL_BYTES": 256},
+    program: {"_WORTH_THREADS": 0},
     dtypes: {"LONG_SUM": 16},
     depthwise: {"LONG_SUM": 8},
     launch: {"TASK_ELEMENTS": 128},
@@ -71,11 +72,14 @@ def narrowest_vectors():
 @contextlib.contextmanager
 def poisoned_memory():
     """A temporary or a result that the run has not written reads as NaN, or -1."""
-    empty, take = program.empty, WorkspacePool.take
+    allocator, take = program.allocator, WorkspacePool.take
 
     def poisoned(array):
         array.reshape(-1).view("uint8")[:] = 255
         return array
+
+    def poisoned_allocator(*spec):
+        return lambda: poisoned(allocator(*spec)())
 
     def poisoned_workspace(pool, demand):
         workspace = take(pool, demand)
@@ -84,7 +88,7 @@ def poisoned_memory():
         return workspace
 
     with (
-        mock.patch.object(program, "empty", lambda *spec: poisoned(empty(*spec))),
+        mock.patch.object(program, "allocator", poisoned_allocator),
         mock.patch.object(WorkspacePool, "take", poisoned_workspace),
     ):
         yield

@@ -41,6 +41,8 @@ _queue: dict[threading.RLock, Claim] = {}
 
 def _wait_in_queue(claim: Claim, ticket: threading.RLock) -> None:
     _queue[ticket] = claim
+    if len(_queue) == 1:
+        return
     for earlier, other in _queue.copy().items():
         if earlier._is_owned():  # type: ignore[attr-defined]
             return  # It is this claim, or one around it whose place it shares.

@@ -145,7 +145,7 @@ class Tensor(TensorLike):
     @property
     def array(self) -> Array:
         """The values on the host. They must not be changed."""
-        return on_host(self.storage)
+        return self._array if isinstance(self._array, np.ndarray) else on_host(self.storage)
 
     def values_for(self, op: str) -> Array:
         """The values, for an op whose result's shape depends on them."""

@@ -10,6 +10,7 @@ import numpy as np
 import optree
 
 from rabbet.core.context import context
+from rabbet.core.dtypes import NARROWED
 from rabbet.core.errors import OutgrownError, TracingError
 from rabbet.core.graph import Graph
 from rabbet.core.spec import Spec
@@ -27,6 +28,7 @@ from rabbet_kernels.ir.dtypes import NAMES
 
 _ATTEMPTS = 3  # At a trace during which no other thread changes what it reads.
 _DATA = (Tensor, np.ndarray, np.generic)
+_TAKEN_AS_THEY_ARE = frozenset(dtype for dtype, name in NAMES.items() if name not in NARROWED)
 
 
 class _Template(NamedTuple):
@@ -37,6 +39,8 @@ class _Template(NamedTuple):
     holes: list[int]
 
     def fill(self, tensors: Sequence[Any]) -> Any:
+        if len(self.holes) == len(self.leaves):
+            return self.structure.unflatten(tensors)
         leaves = list(self.leaves)
         for position, value in zip(self.holes, tensors):
             leaves[position] = value
@@ -108,21 +112,26 @@ class Compiled:
             # The enclosing trace, tape or transaction has to see each op.
             return self.run_eagerly(*args, **kwargs)
 
-        arguments, data = _take_apart((args, kwargs), _is_argument)
-        arrays = list(map(_as_storage, data))
         executor = devices.choose(self._executor)
-        key = (
-            executor,
-            arguments.structure,
-            *map(_static_key, arguments.leaves),
-            *[(array.shape, array.dtype) for array in arrays],
-        )
-        entry, refusal = self._entries.find(key), None
+        nest: Any = (args, kwargs) if kwargs else args
+        leaves, structure = optree.tree_flatten(nest)
+        arrays: list[Storage] = []
+        signature: list[Hashable] = [executor, structure, not kwargs]
+        for leaf in leaves:
+            if type(leaf) is not np.ndarray or leaf.dtype not in _TAKEN_AS_THEY_ARE:
+                if not _is_argument(leaf):
+                    signature.append(_static_key(leaf))
+                    continue
+                leaf = _as_storage(leaf)
+            arrays.append(leaf)
+            signature.append((leaf.shape, leaf.dtype))
+        entry, refusal = self._entries.find(key := tuple(signature)), None
         if entry is None:
+            arguments, _ = _take_apart((args, kwargs), _is_argument)
             entry, refusal = self._compile(key, arguments, arrays, executor)
         if entry.run is not None and entry.results is not None:
             try:
-                return entry.results.fill([Tensor.holding(array) for array in entry.run(arrays)])
+                return entry.results.fill([*map(Tensor.holding, entry.run(arrays))])
             except OutgrownError:
                 if executor.gpu and context.runs_ahead:  # The error may be an earlier call's.
                     raise

@@ -35,6 +35,7 @@ from keras_rabbet.src.training.batches import concatenate, first_batch, with_arr
 from keras_rabbet.src.training.default_steps import DefaultSteps, Logs
 from keras_rabbet.src.training.step_function import StepFunction
 from keras_rabbet.src.variable import restoring
+from rabbet import Tensor
 
 patches.install()  # Of the modules that Keras must load, this is the last.
 
@@ -51,22 +52,22 @@ class Trainer(DefaultSteps):
     def compile_from_config(self, config: Any) -> None:
         super().compile_from_config(without_torch_classes(config))
 
-    def _make_function(self, mode: str, force: bool, merge: Callable[[list[Any]], Any]) -> Any:
-        name, kind = f"{mode}_function", ParallelStepFunction if job.current() else StepFunction
+    def _make_function(self, name: str, force: bool, merge: Callable[[list[Any]], Any]) -> Any:
+        kind = ParallelStepFunction if job.current() else StepFunction
         function = getattr(self, name)
-        predates_job = type(function) is StepFunction and kind is ParallelStepFunction
+        predates_job = kind is ParallelStepFunction and type(function) is StepFunction
         if force or function is None or predates_job:
-            setattr(self, name, kind(self, f"{mode}_step", merge))
-        return getattr(self, name)
+            setattr(self, name, function := kind(self, name.replace("function", "step"), merge))
+        return function
 
     def make_train_function(self, force: bool = False) -> Any:
-        return self._make_function("train", force, _last)
+        return self._make_function("train_function", force, _last)
 
     def make_test_function(self, force: bool = False) -> Any:
-        return self._make_function("test", force, _last)
+        return self._make_function("test_function", force, _last)
 
     def make_predict_function(self, force: bool = False) -> Any:
-        return self._make_function("predict", force, concatenate)
+        return self._make_function("predict_function", force, concatenate)
 
     def _build_on(self, batch: Any, mode: str) -> None:
         step = getattr(getattr(self, f"{mode}_step"), "__func__", None)
@@ -262,4 +263,7 @@ class Trainer(DefaultSteps):
 
     def predict_on_batch(self, x: Any) -> Any:
         self.make_predict_function()
-        return tree.map_structure(np.array, self.predict_function([(x,)]), none_is_leaf=False)
+        result = self.predict_function([(x,)])
+        if type(result) is Tensor:  # Keras's walk of a nest takes as long as a small model.
+            return result.array.copy()
+        return tree.map_structure(np.array, result, none_is_leaf=False)

@@ -9,7 +9,7 @@ import numpy as np
 from rabbet_kernels.common.device import Device
 from rabbet_kernels.common.program import Program, Storage, on_host
 from rabbet_kernels.common.workspaces import WorkspacePool
-from rabbet_kernels.cpu import program
+from rabbet_kernels.cpu import arrays, program
 from rabbet_kernels.cpu.cache import KernelCache
 from rabbet_kernels.cpu.launch import Launch
 from rabbet_kernels.cpu.loops import expand_loop
@@ -27,7 +27,7 @@ class CpuDevice(Device):
         """Given a target, it needs no compiler until a plan is loaded."""
         self.target = target or self._toolchain.target(thread_count(sharers))
         self.kernels = kernels_for(self.target)
-        self._workspaces = WorkspacePool(program.allocate)
+        self._workspaces = WorkspacePool(arrays.allocate)
 
     @functools.cached_property
     def _toolchain(self) -> Toolchain:
@@ -46,7 +46,7 @@ class CpuDevice(Device):
         }
 
     def place(self, value: Storage, *, copy: bool = False) -> Storage:
-        return program.place(value, copy)
+        return arrays.place(value, copy)
 
     def address_of(self, placed: Storage) -> int:
         assert isinstance(placed, np.ndarray)

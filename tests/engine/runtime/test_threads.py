@@ -131,3 +131,15 @@ def test_a_step_binds_again_only_the_variables_that_moved(monkeypatch):
     step()
     assert len(bound) == 1
     assert [int(v[0]) for v in variables] == [3, 3, 3, 2, *[3] * 6]
+
+
+def test_only_a_long_step_starts_a_second_thread():
+    script = """
+        import os, numpy as np, rabbet
+
+        for size in (200, 2000):
+            rabbet.jit(rabbet.negative)(np.ones((size, size), "float32"))
+            print(len(os.listdir("/proc/self/task")))
+    """
+    settings = {"RABBET_EXECUTOR": "c", "RABBET_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "1"}
+    assert run_python(script, **settings).stdout.split() == ["1", "2"]

@@ -10,6 +10,8 @@ from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
 from keras_rabbet.src.base.conversion import convert_to_tensor, is_kept_wide
 from keras_rabbet.src.base.inputs import is_scipy_sparse
 
+_ARRAY_OR_NONE = frozenset([np.ndarray, type(None)])
+
 
 def _is_numbers(value: Any) -> bool:
     if isinstance(value, list | tuple):
@@ -48,8 +50,8 @@ def _for_jit(x: Any) -> Any:
 
 def as_batch(model: Any, data: Any) -> Any:
     """One batch as `jit` takes it, in the dtypes that `model(x)` would give it."""
-    if type(data) is tuple and all(type(x) is np.ndarray or x is None for x in data):
-        return tuple(map(_for_jit, data))
+    if type(data) is tuple and _ARRAY_OR_NONE.issuperset(map(type, data)):
+        return (*map(_for_jit, data),)
     return optree.tree_map(_for_jit, with_arrays(model, data))
 
 

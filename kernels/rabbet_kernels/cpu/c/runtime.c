@@ -1,9 +1,10 @@
-/* Walks the table that program.py makes of a plan. An address is a slot and a byte offset.
-   Each row is an opcode, which program.py defines, and then:
+/* Walks the table that encoding.py makes of a plan. An address is a slot and a byte offset.
+   Each row is an opcode, which encoding.py defines, and then:
 
    LAUNCH   kernel, tasks, operand count, argument count, addresses, arguments
    HOST     nothing: Python runs this step
    SET      slot, address
+   LOAD     slot, address of an address
    JUMP     target
    JUMP_IF  slot, target: taken unless the slot is 0
    SWITCH   address of an int32, target count, targets
@@ -19,9 +20,11 @@ INLINE char *address(const i64 *slots, const i64 *entry) {
     return (char *)(slots[entry[0]] + entry[1]);
 }
 
-/* `clock`, if there is one, collects a launch's nanoseconds and runs at its position and the next. */
-static i64 walk(const Caller *caller, const i64 *table, i64 *slots, i64 position, i64 *clock) {
-    for (i64 deadline = 0;;) {
+static i64 walk(const Caller *caller, i64 *slots) {
+    const i64 *const table = (const i64 *)slots[TABLE_SLOT];
+    /* If there is one, it collects a launch's nanoseconds and runs at its position and the next. */
+    i64 *const clock = (i64 *)slots[CLOCK_SLOT];
+    for (i64 position = slots[POSITION_SLOT], deadline = 0;;) {
         const i64 *row = table + position;
         switch (row[0]) {
         case LAUNCH: {
@@ -44,6 +47,10 @@ static i64 walk(const Caller *caller, const i64 *table, i64 *slots, i64 position
             slots[row[1]] = (i64)address(slots, row + 2);
             position += 4;
             break;
+        case LOAD:
+            slots[row[1]] = *(i64 *)address(slots, row + 2);
+            position += 4;
+            break;
         case JUMP: position = row[1]; break;
         case JUMP_IF: position = slots[row[1]] ? row[2] : position + 3; break;
         case SWITCH: position = row[4 + clamp(*(int *)address(slots, row + 1), row[3])]; break;
@@ -52,14 +59,14 @@ static i64 walk(const Caller *caller, const i64 *table, i64 *slots, i64 position
     }
 }
 
-/* Runs from `position` on. Returns the position of a step that needs Python, or FINISHED. Any number
-   of threads may be in here at once, each with its own slots and scratch. */
-i64 run_plan(i64 threads, const i64 *table, i64 *slots, void *scratch, i64 position, i64 *clock) {
-    const Caller caller = {least(threads, MAX_THREADS), scratch};
+/* Runs from the position in the slots. Returns that of a step that needs Python, or FINISHED. Any
+   number of threads may be in here at once, each with its own slots. */
+i64 run_plan(i64 *slots) {
+    const Caller caller = {least(slots[THREADS_SLOT], MAX_THREADS), (void *)slots[SCRATCH_SLOT]};
     const i64 mode = float_mode();
     set_float_mode(mode | ZERO_SUBNORMALS);
     pool.callers++;
-    position = walk(&caller, table, slots, position, clock);
+    const i64 position = walk(&caller, slots);
     pool.callers--;
     set_float_mode(mode);
     return position;

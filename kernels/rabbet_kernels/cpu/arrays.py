@@ -1,0 +1,41 @@
+"""Arrays on the host, aligned for the kernels."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rabbet_kernels.common.program import Storage
+from rabbet_kernels.ir.dtypes import ITEMSIZE, NAMES, NUMPY, Array, Shape
+from rabbet_kernels.ir.memory import ALIGNMENT
+
+_WORTH_ALIGNING = 1 << 12
+
+
+def allocate(nbytes: int) -> tuple[Array, int]:
+    """Aligned bytes, and their address."""
+    memory = np.empty(nbytes + ALIGNMENT, np.uint8)
+    address = memory.ctypes.data
+    start = -address % ALIGNMENT
+    return memory[start : start + nbytes], address + start
+
+
+def _aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    return allocate(math.prod(shape) * dtype.itemsize)[0].view(dtype).reshape(shape)
+
+
+def allocator(shape: Shape, dtype: str) -> Callable[[], Array]:
+    is_small = math.prod(shape) * ITEMSIZE[dtype] < _WORTH_ALIGNING
+    return functools.partial(np.empty if is_small else _aligned, shape, NUMPY[dtype])
+
+
+def place(value: Storage, copy: bool = False) -> Array:
+    given = value if isinstance(value, np.ndarray) else value.to_host()
+    flags = given.flags
+    if flags.c_contiguous and flags.aligned and not copy:
+        return given
+    placed = allocator(given.shape, NAMES[given.dtype])()
+    placed[...] = given
+    return placed

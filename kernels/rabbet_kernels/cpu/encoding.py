@@ -1,0 +1,105 @@
+"""Encodes a plan as the table of integers that runtime.c walks."""
+
+import enum
+from collections.abc import Mapping, Sequence
+
+from rabbet_kernels.cpu.launch import Kernel, Launch
+from rabbet_kernels.ir.memory import Buffer, View
+from rabbet_kernels.ir.plan import Branch, Call, Plan, Repeat, Step
+
+Opcode = enum.IntEnum("Opcode", "END LAUNCH HOST SET LOAD JUMP JUMP_IF SWITCH POLL", start=0)
+# What a call's slots start with. Its inputs, results and variables follow, then those of its loops.
+Slot = enum.IntEnum("Slot", "TABLE THREADS ZERO POSITION CLOCK SCRATCH ARENA", start=0)
+_ZERO_SLOT, _ARENA_SLOT = int(Slot.ZERO), int(Slot.ARENA)
+
+# An array's object keeps the address of its data right after Python's header, by NumPy's ABI.
+# Reading it from C saves a microsecond an array.
+_DATA_OFFSET = object.__basicsize__
+
+
+class Encoder:
+    def __init__(self, plan: Plan, functions: Mapping[Kernel, int]) -> None:
+        self.functions = functions
+        self.table: list[int] = []
+        arrays = [view.buffer for view in (*plan.inputs, *plan.results)]
+        buffers = plan.arena, *arrays, *(view.buffer for view in plan.state)
+        self.slots = {buffer: slot for slot, buffer in enumerate(buffers, _ARENA_SLOT)}
+        for buffer in arrays:
+            self.table += [Opcode.LOAD, self.slots[buffer], self.slots[buffer], _DATA_OFFSET]
+        self.constants: dict[Buffer, int] = {}
+        # By position in the table: a step that Python runs, and where to go on after it.
+        self.host_calls: dict[int, tuple[Call, int]] = {}
+        self.launches: dict[Step, int] = {}
+        self.encode(plan.steps)
+        self.table.append(Opcode.END)
+
+    def address(self, view: View) -> tuple[int, int]:
+        buffer, offset = view.locate()
+        if buffer.constant is None:
+            # An empty buffer has no place, and is never read.
+            return self.slots.get(buffer, _ARENA_SLOT), offset
+        if buffer not in self.constants:
+            self.constants[buffer] = buffer.constant.ctypes.data
+        return _ZERO_SLOT, self.constants[buffer] + offset
+
+    def new_slot(self, buffer: Buffer) -> int:
+        return self.slots.setdefault(buffer, _ARENA_SLOT + len(self.slots))
+
+    def encode(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            start = len(self.table)
+            if isinstance(step, Launch):
+                views, self.launches[step] = (*step.reads, *step.writes), start
+                function = self.functions[step.kernel]
+                self.table += [Opcode.LAUNCH, function, step.tasks, len(views), len(step.args)]
+                self.table += [number for view in views for number in self.address(view)]
+                self.table += step.args
+                if step.checks:
+                    self.host_calls[start] = step.checks, len(self.table)
+            elif isinstance(step, Call):
+                self.table.append(Opcode.HOST)
+                self.host_calls[start] = step, len(self.table)
+            elif isinstance(step, Branch):
+                self.encode_branch(step)
+            else:
+                assert isinstance(step, Repeat)
+                self.encode_repeat(step)
+
+    def encode_branch(self, branch: Branch) -> None:
+        self.table += [Opcode.SWITCH, *self.address(branch.reads[0]), len(branch.cases)]
+        targets, exits = len(self.table), []
+        self.table += [0] * len(branch.cases)
+        for i, case in enumerate(branch.cases):
+            self.table[targets + i] = len(self.table)
+            self.encode(case)
+            self.table += [Opcode.JUMP, 0]
+            exits.append(len(self.table) - 1)
+        for position in exits:
+            self.table[position] = len(self.table)
+
+    def encode_repeat(self, repeat: Repeat) -> None:
+        counter = self.new_slot(Buffer(0))
+        for cursor in repeat.cursors:
+            self.table += [Opcode.SET, self.new_slot(cursor), *self.address(cursor.sequence)]
+        if isinstance(repeat.iterations, int):
+            self.table += [Opcode.SET, counter, _ZERO_SLOT, repeat.iterations]
+        self.table += [Opcode.JUMP, 0]  # To the test, which follows the body.
+        body = len(self.table)
+        if not isinstance(repeat.iterations, int):
+            self.table.append(Opcode.POLL)
+        self.encode(repeat.body)
+        for cursor in repeat.cursors:
+            slot = self.slots[cursor]
+            self.table += [Opcode.SET, slot, slot, cursor.bytes_per_iteration]
+        self.table += [Opcode.SET, counter, counter, -1]
+        self.table[body - 1] = len(self.table)
+        if isinstance(repeat.iterations, int):
+            self.table += [Opcode.JUMP_IF, counter, body]
+        else:
+            self.table += [
+                Opcode.SWITCH,
+                *self.address(repeat.iterations),
+                2,
+                len(self.table) + 6,
+                body,
+            ]
