@@ -32,9 +32,10 @@ from rabbet_kernels.cpu.machine import usable_cores
 # Each kind's share of 100 seeds in a row.
 KINDS = {
     "fusion": 24,
-    "kernels": 25,
-    "products": 8,
+    "kernels": 19,
+    "products": 6,
     "prepared": 4,
+    "epilogues": 8,
     "invariants": 11,
     "transforms": 12,
     "lookups": 6,

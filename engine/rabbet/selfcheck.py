@@ -90,6 +90,11 @@ def _uneven_products(few: Tensor, many: Tensor) -> list[Tensor]:
     return [wide, wide @ many, many @ few.T, rb.scan(lambda c, x: (c @ square, x), few, few)[0]]
 
 
+def _epilogues(x: Tensor, kernel: Tensor) -> list[Tensor]:
+    """After a whole product, and after one whose depth is split."""
+    return [nn.sigmoid(x @ kernel + kernel[0]), nn.relu(x.T @ x - kernel[:, :1])]
+
+
 def _long_sums(x: Tensor) -> list[Tensor]:
     ids, column = (x[:, 0] > 0).astype("int32"), x.reshape(-1, 1)
     return [rb.cumsum(x, 0), rb.update(x[:2], [ids], x, add=True), column.T @ column]
@@ -178,6 +183,7 @@ PROBES = {
     "few rows, few columns and packing": Probe(
         _uneven_products, [(3, 131), (4099, 131)], derivatives=0
     ),
+    "epilogues": Probe(_epilogues, [(1601, 37), (37, 83)]),
     "long sums": Probe(_long_sums, [(1100, 131)], derivatives=0),
     "attention, norms, losses and RNNs": Probe(_layers, [(3, 7, 6), (6, 20), (5, 20)]),
     "control flow": Probe(_control_flow, [(41,)]),

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from rabbet.compiler.arena import lay_out
+from rabbet.compiler.epilogues import find_epilogues
 from rabbet.compiler.hoisting import hoist
 from rabbet.compiler.passes.carries import split_carries
 from rabbet.compiler.passes.decomposition import decompose_for_device
@@ -48,6 +49,7 @@ def compile_graph(
     graph = done("trace", graph, verify_graph)
     graph = done("rewrite", rewrite_graph(graph, updates, device), verify_graph)
     plan = done("schedule", schedule(graph, variables, updates, device), *of_steps)
+    plan = done("find epilogues", find_epilogues(plan, device), *of_steps)
     stable = stable_state(plan, updates) if device.prepares_weights else set()
     copyable = worth_copying(plan, stable)
     plan = done("select kernels", select_kernels(plan, device, copyable), *of_steps)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from rabbet.compiler.hoisting import changed_by_loop, varying_buffers
 from rabbet_kernels.common.device import Device
 from rabbet_kernels.ir.memory import Buffer
-from rabbet_kernels.ir.plan import Call, Loop, Plan, Step
+from rabbet_kernels.ir.plan import Call, Epilogue, Loop, Plan, Step
 
 
 def select_kernels(plan: Plan, device: Device, copyable: Collection[Buffer] = ()) -> Plan:
@@ -32,9 +32,21 @@ def _select(
         varying = varying_buffers(steps, changing)
         steps = [_knowing(step, lambda buffer: buffer not in varying) for step in steps]
     selected: list[Step] = []
-    for step in steps:
-        selected += device.specialize(step) if isinstance(step, Loop | Call) else [step]
+    for i, step in enumerate(steps):
+        # An epilogue would keep a product from being hoisted.
+        if (
+            isinstance(step, Epilogue)
+            and not _is_invariant(steps[i - 1])
+            and (joined := device.with_epilogue(selected[-1], step))
+        ):
+            selected[-1] = joined
+        else:
+            selected += device.specialize(step) if isinstance(step, Loop | Call) else [step]
     return selected
+
+
+def _is_invariant(step: Step) -> bool:
+    return isinstance(step, Call) and len(step.invariant) == len(step.reads)
 
 
 def _with_inner_kernels(step: Step, device: Device) -> Step:

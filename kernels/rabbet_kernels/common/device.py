@@ -10,7 +10,7 @@ from rabbet_kernels.common import expressions
 from rabbet_kernels.common.expansion import widened
 from rabbet_kernels.common.program import Program, Storage
 from rabbet_kernels.ir.dtypes import HALVES, Shape, compute_dtype, sum_dtype
-from rabbet_kernels.ir.plan import Call, KernelStep, Loop, Plan, Result, Step
+from rabbet_kernels.ir.plan import Call, Epilogue, KernelStep, Loop, Plan, Result, Step
 from rabbet_kernels.ir.window import tap_count
 
 Expansion: TypeAlias = Callable[[Call], list[Step]]
@@ -22,6 +22,7 @@ class Device(ABC):
     kernels: dict[str, tuple[Collection[str], Expansion]]
     # Whether work on weights alone should leave the plan. Its results move each time it is done.
     prepares_weights = False
+    epilogue_ops: Collection[str] = ()  # The primitives whose kernels may take an `Epilogue`.
 
     @abstractmethod
     def describe(self) -> dict[str, str]:
@@ -58,6 +59,10 @@ class Device(ABC):
             return False
         dtypes, _ = self.kernels[op]
         return dtype in dtypes or (dtype in HALVES and "float32" in dtypes)
+
+    def with_epilogue(self, launch: Step, epilogue: Epilogue) -> Step | None:
+        """One launch for both, or None if the kernel cannot take the loop."""
+        return None
 
     def specialize(self, step: Loop | Call) -> list[Step]:
         """The launches that carry out `step`. They may use fresh buffers of their own."""

@@ -7,8 +7,14 @@ from rabbet_kernels.common.expansion import ceil_div
 from rabbet_kernels.common.product import Product
 from rabbet_kernels.common.structs import Struct
 from rabbet_kernels.cpu.launch import Partition, divide_evenly
-from rabbet_kernels.cpu.library import Library
-from rabbet_kernels.cpu.products import TILE_ROWS, ProductIndex, in_parts, index_over
+from rabbet_kernels.cpu.products import (
+    TILE_ROWS,
+    ProductIndex,
+    in_parts,
+    index_over,
+    product_library,
+    result_columns,
+)
 from rabbet_kernels.cpu.target import Target
 from rabbet_kernels.ir.dtypes import ITEMSIZE, LONG_SUM
 from rabbet_kernels.ir.memory import View, merge_axes
@@ -40,6 +46,7 @@ class ContractArgs(Struct):
     row: ProductIndex
     depth: ProductIndex
     columns: int
+    result_columns: int  # As `Launch` has them.
     b_column_stride: int
     b_panels: PanelStrides
     c_part_stride: int  # Each part of a split depth writes a partial sum of its own.
@@ -55,15 +62,13 @@ def _deepest_block(side: int) -> int:
     return side * 3 // 2
 
 
-LIBRARY = Library(
-    ("contraction.c",),
+LIBRARY = product_library(
+    "contraction.c",
     {"contract": ContractArgs},
-    {
-        "TILE_ROWS": TILE_ROWS,
-        "MAX_ROW_BLOCK": _MAX_ROW_BLOCK,
-        "MAX_DEPTH_BLOCK": _deepest_block(_MAX_SIDE),
-        "MAX_PACKED": _MAX_SIDE**2,
-    },
+    TILE_ROWS=TILE_ROWS,
+    MAX_ROW_BLOCK=_MAX_ROW_BLOCK,
+    MAX_DEPTH_BLOCK=_deepest_block(_MAX_SIDE),
+    MAX_PACKED=_MAX_SIDE**2,
 )
 
 
@@ -128,10 +133,18 @@ def _packed(b: View, width: int, steps: list[Step]) -> View:
     return packed
 
 
+def _result_columns(product: Product) -> int:
+    """The groups of a convolution lie side by side in each row of the result."""
+    c = product.c
+    if product.batch_rank == 1 and c.transpose((*range(1, len(c.shape) - 1), 0, -1)).is_contiguous:
+        return product.batch_size * product.columns
+    return result_columns(product)
+
+
 def contract(target: Target, product: Product) -> list[Step]:
     side = _block_side(target)
     parts = _depth_parts(product, side)
-    product, written, after = in_parts(product, parts.pieces)
+    product, written, after = in_parts(target, LIBRARY, product, parts.pieces)
     a, b, rows, columns = product.a, product.b, product.rows, product.columns
 
     lanes = target.vector_bytes // ITEMSIZE[product.accumulator]
@@ -160,6 +173,7 @@ def contract(target: Target, product: Product) -> list[Step]:
         row=index_over(product.row_axes()),
         depth=index_over(product.depth_axes()),
         columns=columns,
+        result_columns=_result_columns(product),
         b_column_stride=product.b.strides[-1],
         b_panels=b_panels,
         c_part_stride=product.c.size,
@@ -171,5 +185,14 @@ def contract(target: Target, product: Product) -> list[Step]:
     )
     tasks = matrices * row_blocks.pieces * column_blocks.pieces
     dtype = product.accumulator
-    launch = LIBRARY.launch(target, "contract", dtype, (a, b), (written,), args, tasks)
+    launch = LIBRARY.launch(
+        target,
+        "contract",
+        dtype,
+        (a, b),
+        (written,),
+        args,
+        tasks,
+        result_columns=args.result_columns,
+    )
     return [*before, launch, *after]

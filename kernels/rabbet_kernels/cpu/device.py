@@ -11,17 +11,19 @@ from rabbet_kernels.common.program import Program, Storage, on_host
 from rabbet_kernels.common.workspaces import WorkspacePool
 from rabbet_kernels.cpu import arrays, program
 from rabbet_kernels.cpu.cache import KernelCache
+from rabbet_kernels.cpu.epilogues import with_epilogue
 from rabbet_kernels.cpu.launch import Launch
 from rabbet_kernels.cpu.loops import expand_loop
 from rabbet_kernels.cpu.machine import thread_count
-from rabbet_kernels.cpu.selection import kernels_for
+from rabbet_kernels.cpu.selection import EPILOGUE_OPS, kernels_for
 from rabbet_kernels.cpu.target import Target
 from rabbet_kernels.cpu.toolchain import Toolchain
-from rabbet_kernels.ir.plan import Loop, Plan, Step
+from rabbet_kernels.ir.plan import Epilogue, Loop, Plan, Step
 
 
 class CpuDevice(Device):
     prepares_weights = True
+    epilogue_ops = EPILOGUE_OPS
 
     def __init__(self, sharers: int = 1, target: Target | None = None) -> None:
         """Given a target, it needs no compiler until a plan is loaded."""
@@ -59,8 +61,12 @@ class CpuDevice(Device):
     def expand_loop(self, loop: Loop) -> list[Step]:
         return expand_loop(self.target, loop)
 
+    def with_epilogue(self, launch: Step, epilogue: Epilogue) -> Step | None:
+        return with_epilogue(self.target, launch, epilogue) if isinstance(launch, Launch) else None
+
     def load(self, plan: Plan, *, is_step: bool = True) -> Program:
-        kernels = dict.fromkeys(s.kernel for s in plan.all_steps() if isinstance(s, Launch))
+        launches = (step for step in plan.all_steps() if isinstance(step, Launch))
+        kernels = dict.fromkeys(kernel for launch in launches for kernel in launch.kernels)
         libraries = self._cache.load([*(kernel.source for kernel in kernels), program.RUNTIME])
         functions = {
             kernel: ctypes.cast(libraries[kernel.source][kernel.name], ctypes.c_void_p).value or 0

@@ -42,6 +42,14 @@ class Encoder:
             self.constants[buffer] = buffer.constant.ctypes.data
         return _ZERO_SLOT, self.constants[buffer] + offset
 
+    def operands(self, launch: Launch) -> list[tuple[int, int]]:
+        """The kernel's own addresses, followed by what c/epilogue.h calls an `Epilogue`."""
+        if launch.epilogue is None:
+            return [*map(self.address, (*launch.reads, *launch.writes)), (_ZERO_SLOT, 0)]
+        kernel, views, own = launch.epilogue
+        function = _ZERO_SLOT, self.functions[kernel]
+        return [*map(self.address, own), function, *map(self.address, views)]
+
     def new_slot(self, buffer: Buffer) -> int:
         return self.slots.setdefault(buffer, _ARENA_SLOT + len(self.slots))
 
@@ -49,10 +57,10 @@ class Encoder:
         for step in steps:
             start = len(self.table)
             if isinstance(step, Launch):
-                views, self.launches[step] = (*step.reads, *step.writes), start
+                operands, self.launches[step] = self.operands(step), start
                 function = self.functions[step.kernel]
-                self.table += [Opcode.LAUNCH, function, step.tasks, len(views), len(step.args)]
-                self.table += [number for view in views for number in self.address(view)]
+                self.table += [Opcode.LAUNCH, function, step.tasks, len(operands), len(step.args)]
+                self.table += [number for operand in operands for number in operand]
                 self.table += step.args
                 if step.checks:
                     self.host_calls[start] = step.checks, len(self.table)

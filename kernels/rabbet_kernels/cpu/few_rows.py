@@ -4,8 +4,13 @@ from rabbet_kernels.common.expansion import ceil_div
 from rabbet_kernels.common.product import Product
 from rabbet_kernels.common.structs import Struct
 from rabbet_kernels.cpu.launch import Partition, divide_evenly
-from rabbet_kernels.cpu.library import Library
-from rabbet_kernels.cpu.products import ProductIndex, in_parts, index_over
+from rabbet_kernels.cpu.products import (
+    ProductIndex,
+    in_parts,
+    index_over,
+    product_library,
+    result_columns,
+)
 from rabbet_kernels.cpu.target import Target
 from rabbet_kernels.ir.dtypes import ITEMSIZE, LONG_SUM
 from rabbet_kernels.ir.plan import Step
@@ -32,10 +37,11 @@ class FewRowsArgs(Struct):
     column_blocks: Partition
 
 
-LIBRARY = Library(
-    ("few_rows.c",),
+LIBRARY = product_library(
+    "few_rows.c",
     {"sum_of_rows": FewRowsArgs, "dot_products": FewRowsArgs},
-    {"MAX_SUMMED_ROWS": _MAX_SUMMED_ROWS, "STREAMS": _STREAMS},
+    MAX_SUMMED_ROWS=_MAX_SUMMED_ROWS,
+    STREAMS=_STREAMS,
 )
 
 
@@ -58,7 +64,7 @@ def few_rows(target: Target, product: Product) -> list[Step]:
         column_blocks = divide_evenly(columns, ceil_div(tasks, parts.pieces), _STREAMS)
     else:
         return []
-    product, written, after = in_parts(product, parts.pieces)
+    product, written, after = in_parts(target, LIBRARY, product, parts.pieces)
     args = FewRowsArgs(
         batch=index_over(product.batch_axes()),
         rows=rows,
@@ -73,5 +79,14 @@ def few_rows(target: Target, product: Product) -> list[Step]:
         column_blocks=column_blocks,
     )
     tasks = product.batch_size * parts.pieces * column_blocks.pieces
-    launch = LIBRARY.launch(target, name, product.accumulator, (a, b), (written,), args, tasks)
+    launch = LIBRARY.launch(
+        target,
+        name,
+        product.accumulator,
+        (a, b),
+        (written,),
+        args,
+        tasks,
+        result_columns=result_columns(product),
+    )
     return [launch, *after]

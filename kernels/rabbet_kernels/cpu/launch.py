@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from rabbet_kernels.common.expansion import ceil_div
 from rabbet_kernels.cpu.source import Source
+from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import KernelStep
 
 # Roughly the elements that a task must handle to be worth handing to another thread.
@@ -18,6 +19,14 @@ class Kernel(NamedTuple):
     name: str
 
 
+class EpilogueCall(NamedTuple):
+    """Generated code that a kernel runs on each block of its result (c/epilogue.h)."""
+
+    kernel: Kernel
+    operands: tuple[View, ...]
+    launch_operands: tuple[View, ...]  # The launch's reads and writes also list the epilogue's.
+
+
 @dataclass(eq=False)
 class Launch(KernelStep):
     """The kernel gets the address of each read, then of each write, and `args`."""
@@ -25,14 +34,21 @@ class Launch(KernelStep):
     kernel: Kernel
     args: Sequence[int]  # The words of the kernel's `Struct`.
     tasks: int = 1
+    # Unless 0, the kernel can run an epilogue on its last write, as a matrix of so many columns.
+    result_columns: int = 0
+    epilogue: EpilogueCall | None = None
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        return (self.kernel, self.epilogue.kernel) if self.epilogue else (self.kernel,)
 
     @property
     def fingerprint(self) -> Hashable:
-        return self.kernel, self.tasks, *self.args
+        return self if self.epilogue else (self.kernel, self.tasks, *self.args)
 
     @property
     def label(self) -> str:
-        return self.kernel.name
+        return self.kernel.name + (" with epilogue" if self.epilogue else "")
 
 
 class Partition(NamedTuple):

@@ -37,13 +37,14 @@ class Library:
         args: Struct,
         tasks: int = 1,
         checks: Call | None = None,
+        result_columns: int = 0,
     ) -> Launch:
         if type(args) is not self.kernels[name]:
             raise TypeError(
                 f"{name} takes {self.kernels[name].__name__}, not {type(args).__name__}."
             )
         kernel = Kernel(library_source(self, target, dtype), name)
-        return Launch(reads, writes, kernel, args.words(), tasks, checks=checks)
+        return Launch(reads, writes, kernel, args.words(), tasks, result_columns, checks=checks)
 
 
 @functools.cache

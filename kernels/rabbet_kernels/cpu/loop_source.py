@@ -52,7 +52,7 @@ class Pointer(NamedTuple):
             return f"load_{self.dtype}(p{i} + c)"
         if (self.access, self.dtype) == (Access.CONTIGUOUS, "float32"):
             return f"load_tail(p{i} + c, {count})"
-        return f"gather_{self.dtype}(p{i} + c * column[{i}], column[{i}], {count})"
+        return f"gather_{self.dtype}({self._strided}, {count})"
 
     def store(self, value: str, count: str) -> str:
         i = self.position
@@ -60,7 +60,13 @@ class Pointer(NamedTuple):
             return f"store_{self.dtype}(p{i} + c, {value});"
         if (self.access, self.dtype) == (Access.CONTIGUOUS, "float32"):
             return f"store_tail(p{i} + c, {count}, {value});"
-        return f"scatter_{self.dtype}(p{i} + c * column[{i}], column[{i}], {count}, {value});"
+        return f"scatter_{self.dtype}({self._strided}, {count}, {value});"
+
+    @property
+    def _strided(self) -> str:
+        """The first element and the stride, as `gather` and `scatter` take them."""
+        stride = "1" if self.access is Access.CONTIGUOUS else f"column[{self.position}]"
+        return f"p{self.position} + c * {stride}, {stride}"
 
     @property
     def moves_along_row(self) -> bool:
@@ -92,18 +98,24 @@ def _row_total(out: Pointer, reducer: str) -> tuple[str, list[str]]:
     ]
 
 
-def _whole_or_partial(whole: list[str], partial: list[str]) -> list[str]:
+def whole_or_partial(whole: list[str], partial: list[str]) -> list[str]:
     """Only loads and stores exist twice. Twice the arithmetic would double the compile time."""
     condition = "if (__builtin_expect(c + LANES <= columns, 1)) {"
     return [condition, *indent(whole), "} else {", *indent(partial), "}"]
 
 
-def _runner(body: tuple[Instruction, ...]) -> str:
-    """The start of the call that runs a loop's tiles."""
+def subnormal_bits(body: tuple[Instruction, ...]) -> str | None:
+    """The bits of the floating-point mode that must be clear while `body` runs."""
     ops = {instruction.op for instruction in body}
     if "log" in ops:  # Its operand is often made in the same loop, as in log(p + 1e-45).
-        return "run_tiles_without(ZERO_SUBNORMALS, "
-    return "run_tiles_without(ZERO_SUBNORMAL_INPUTS, " if ops & _MAGNIFIERS else "run_tiles("
+        return "ZERO_SUBNORMALS"
+    return "ZERO_SUBNORMAL_INPUTS" if ops & _MAGNIFIERS else None
+
+
+def _runner(body: tuple[Instruction, ...]) -> str:
+    """The start of the call that runs a loop's tiles."""
+    bits = subnormal_bits(body)
+    return f"run_tiles_without({bits}, " if bits else "run_tiles("
 
 
 @functools.cache
@@ -111,6 +123,11 @@ def _preamble(vector_bytes: int) -> str:
     # Whatever its dtype, a value has as many lanes as a vector of float.
     macros = define({"T": "float", "VECTOR_BYTES": vector_bytes})
     return "\n".join([*macros, '#include "kernel.h"', *declare([LoopArgs]), '#include "loop.h"'])
+
+
+def generated_source(vector_bytes: int, text: str) -> Source:
+    # Fused multiply-adds would make a value depend on which loop happened to compute it.
+    return Source(f"{_preamble(vector_bytes)}\n{text}", ("-ffp-contract=off",), is_combinable=True)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -137,9 +154,9 @@ def loop_kernel(
 
     per_vector = [
         *(f"{x.dtype}_v v{x.position};" for x in streamed),
-        *_whole_or_partial(loads("LANES"), loads("columns - c")),
+        *whole_or_partial(loads("LANES"), loads("columns - c")),
         *render_body([x.dtype for x in reads], body),
-        *_whole_or_partial(stores("LANES"), stores("columns - c")),
+        *whole_or_partial(stores("LANES"), stores("columns - c")),
     ]
     per_row = [
         *splats(Access.PER_ROW),
@@ -160,9 +177,8 @@ def loop_kernel(
     tile = "\n".join(indent(per_tile))
     name = f"loop_{digest(tile.encode())}"
     text = (
-        f"{_preamble(vector_bytes)}\nTILE({name}_tile) {{\n{tile}\n}}\n"
+        f"TILE({name}_tile) {{\n{tile}\n}}\n"
         f"KERNEL({name}, LoopArgs) {{\n"
         f"    return {_runner(body)}{name}_tile, operands, args, task);\n}}"
     )
-    # Fused multiply-adds would make a value depend on which loop happened to compute it.
-    return Kernel(Source(text, ("-ffp-contract=off",), is_combinable=True), name)
+    return Kernel(generated_source(vector_bytes, text), name)

@@ -122,6 +122,22 @@ class Loop(Step):
 
 
 @dataclass(eq=False)
+class Epilogue(Loop):
+    """A loop with no reduction, which reads all that the call just before it has written.
+
+    A device may have that call's kernel run it, block by block. Otherwise it runs as any loop.
+    """
+
+    product: View  # That one of its reads.
+    is_only_reader: bool
+
+    @staticmethod
+    def of(loop: Loop, product: View, is_only_reader: bool) -> Epilogue:
+        parts = loop.reads, loop.writes, loop.shape, loop.body, loop.results
+        return Epilogue(*parts, product, is_only_reader, work=loop.work)
+
+
+@dataclass(eq=False)
 class Call(Step):
     """One primitive, with contiguous outputs. If a device leaves it in a plan, NumPy runs it."""
 

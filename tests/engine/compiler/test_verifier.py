@@ -51,7 +51,7 @@ def recurrence(x, w):
 
 def chain(x, w):
     y = x @ w
-    return rabbet.tanh(y) @ w @ w + y
+    return rabbet.tanh(y) @ w @ w @ w + y
 
 
 def branches(x, w):

@@ -57,7 +57,7 @@ def matmul(a, b):
     ],
 )
 def test_the_shapes_choose_the_kernel(target, function, shapes, kernel):
-    assert hand_written(target, function, *shapes)[-1].kernel.name == kernel
+    assert kernel in [launch.kernel.name for launch in hand_written(target, function, *shapes)]
 
 
 def test_vectors_lie_along_the_depth_only_if_a_run_fills_one():

@@ -2,6 +2,7 @@
 
    The axes of batch, row and depth become small tables of offsets. So this is a matrix product in
    any layout, and also a direct convolution, which reads its input where it lies. */
+#include "epilogue.h"
 #include "microkernel.h"
 #include "products.h"
 
@@ -129,10 +130,14 @@ INLINE void prefetch_next_rows(const Tile *tile) {
             __builtin_prefetch(tile->a + tile->a_rows[i] + tile->a_depths[k], 0, 2);
 }
 
+/* Where a block lies in the result. There is no epilogue until the last of the depth. */
+typedef struct { Epilogue epilogue; i64 row, column; } BlockEnding;
+#define EPILOGUE_ELEMENTS 1024 /* Enough to repay a call. */
+
 /* `block` is a tile that spans the whole block. */
-static void contract_block(const Tile *block, i64 panel_stride, ContractScratch *s) {
+static void contract_block(const Tile *block, i64 panel_stride, BlockEnding ending, ContractScratch *s) {
     const int is_streaming = streams_rows(block);
-    for (i64 i = 0; i < block->rows; i += TILE_ROWS) {
+    for (i64 i = 0, finished = 0; i < block->rows; i += TILE_ROWS) {
         Tile tile = *block;
         tile.rows = least(TILE_ROWS, block->rows - i), tile.a_rows += i, tile.c_rows += i;
         if (is_streaming && i + TILE_ROWS < block->rows) prefetch_next_rows(&tile);
@@ -143,6 +148,11 @@ static void contract_block(const Tile *block, i64 panel_stride, ContractScratch 
             tile.b_stride = block->b_stride ? block->b_stride : vectors * LANES;
             contract_vectors[vectors - 1](&tile);
             tile.panel += panel_stride, tile.c += TILE_COLUMNS;
+        }
+        const i64 waiting = i + tile.rows - finished;
+        if (ending.epilogue && (waiting * block->columns >= EPILOGUE_ELEMENTS || i + tile.rows == block->rows)) {
+            run_epilogue(ending.epilogue, ending.row + finished, ending.column, waiting, block->columns);
+            finished += waiting;
         }
     }
 }
@@ -182,7 +192,11 @@ KERNEL(contract, ContractArgs) {
             pack_block(s->panels, b + first_column * stride, s->b_depths, block.depth, columns, stride);
             panel_stride = TILE_COLUMNS * block.depth;
         }
-        contract_block(&block, panel_stride, s);
+        BlockEnding ending = {0};
+        if (has_epilogue(operands + 3) && k + block.depth == end)
+            ending = (BlockEnding){operands + 3, start[C] / args->result_columns + first_row,
+                                   start[C] % args->result_columns + first_column};
+        contract_block(&block, panel_stride, ending, s);
     }
     return 0;
 }

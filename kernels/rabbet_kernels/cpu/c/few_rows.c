@@ -1,6 +1,7 @@
 /* A few rows times a large matrix, as in a decoder's step. The time goes into reading b, so these
    read it once, in the order in which it lies. A single row has its own copy of each loop, which
    the compiler can unroll. */
+#include "epilogue.h"
 #include "products.h"
 
 typedef struct { const T *a, *b; T *c; i64 first, last, part; } FewRowsTask;
@@ -13,6 +14,10 @@ INLINE FewRowsTask few_rows_task(const FewRowsArgs *args, char *const *operands,
     return (FewRowsTask){(const T *)operands[A] + start[A], (const T *)operands[B] + start[B],
                          (T *)operands[C] + start[C] + part * args->c_part_stride, first,
                          least(args->columns, first + args->column_blocks.size), part};
+}
+
+INLINE void finish_few_rows(const FewRowsArgs *args, char *const *operands, FewRowsTask t) {
+    run_epilogue(operands + 3, (t.c - (T *)operands[C]) / args->columns, t.first, args->rows, t.last - t.first);
 }
 
 INLINE void add_rows_of_b(const FewRowsArgs *args, FewRowsTask t, i64 k, const int count, const i64 rows) {
@@ -51,6 +56,7 @@ KERNEL(sum_of_rows, FewRowsArgs) {
         for (; k + STREAMS <= end; k += STREAMS) add_rows_of_b(args, t, k, STREAMS, 1);
     for (; k + STREAMS <= end; k += STREAMS) add_rows_of_b(args, t, k, STREAMS, args->rows);
     for (; k < end; k++) add_rows_of_b(args, t, k, 1, args->rows);
+    finish_few_rows(args, operands, t);
     return 0;
 }
 
@@ -84,5 +90,6 @@ KERNEL(dot_products, FewRowsArgs) {
         for (; j + STREAMS <= t.last; j += STREAMS) dot_columns(args, t, j, STREAMS, 1);
     for (; j + STREAMS <= t.last; j += STREAMS) dot_columns(args, t, j, STREAMS, args->rows);
     for (; j < t.last; j++) dot_columns(args, t, j, 1, args->rows);
+    finish_few_rows(args, operands, t);
     return 0;
 }
