@@ -1,6 +1,6 @@
 """Rabbet's C executor against the machine's limits, and how its costs grow.
 
-    python limits.py [rates threads requests growth tables eager parallel]
+    python limits.py [rates threads requests growth context tables eager parallel]
 
 Each comparison alternates its two sides within one run, since the machine may be noisy.
 """
@@ -191,6 +191,25 @@ def growth():
         )
 
 
+def long_step(length):
+    """The seconds of a causal transformer's step, and the process's peak memory in MB."""
+    import heavy
+    import keras
+
+    inputs, x = heavy.transformer(length, 2, 256, 4, 256, is_causal=True)
+    model = heavy.classifier(keras.Model(inputs, keras.layers.Dense(256)(x)))
+    ids = heavy.ints(256, 1, length)
+    model.train_on_batch(ids, ids)
+    step = timeit(lambda: model.train_on_batch(ids, ids), number=1)
+    return step, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def context():
+    for length in (2048, 4096, 8192, 16384):
+        step, memory = in_child(long_step, length)
+        print(f"causal transformer, length {length:6,}: {step:5.2f} s a step, {memory:5,.0f} MB")
+
+
 def tables():
     import keras
 
@@ -258,7 +277,8 @@ if __name__ == "__main__":
         KERAS_BACKEND="rabbet", KERAS_ALLOW_UNOFFICIAL_BACKEND="1", RABBET_EXECUTOR="c"
     )
     parts = {
-        part.__name__: part for part in (rates, threads, requests, growth, tables, eager, parallel)
+        part.__name__: part
+        for part in (rates, threads, requests, growth, context, tables, eager, parallel)
     }
     for chosen in sys.argv[1:] or parts:
         parts[chosen]()

@@ -31,8 +31,9 @@ from rabbet_kernels.cpu.machine import usable_cores
 
 # Each kind's share of 100 seeds in a row.
 KINDS = {
-    "fusion": 24,
-    "kernels": 19,
+    "fusion": 20,
+    "kernels": 18,
+    "attention": 5,
     "products": 6,
     "prepared": 4,
     "epilogues": 8,

@@ -104,10 +104,20 @@ def _pools(x: Tensor) -> list[Tensor]:
     return [pool(x, 3, strides=2, padding="same") for pool in (nn.max_pool, nn.average_pool)]
 
 
-def _layers(x: Tensor, kernel: Tensor, recurrent: Tensor) -> list[Tensor]:
-    heads = nn.layer_norm(x).reshape(*x.shape[:2], 2, -1)
+def _attention(query: Tensor, key: Tensor, bias: Tensor) -> list[Tensor]:
+    """With shared heads, and by hand with dropout."""
+    weights = nn.softmax(query[0, :, 0] @ key[0, :, 0].T)
+    is_kept = random.uniform(rb.tensor([1, 2], "uint32"), weights.shape) >= 0.25
     return [
-        nn.attention(heads, heads, heads, causal=True),
+        nn.attention(query, key, rb.sin(key), causal=True),
+        nn.attention(query, key, key, bias=bias, mask=bias < 1),
+        rb.where(is_kept, weights, 0) @ key[1, :, 1],
+    ]
+
+
+def _layers(x: Tensor, kernel: Tensor, recurrent: Tensor) -> list[Tensor]:
+    return [
+        nn.layer_norm(x) * x,
         nn.sparse_cross_entropy(x, x.argmin(-1)),
         nn.lstm(x, kernel, recurrent)[0],
         nn.gru(x, kernel[:, :15], recurrent[:, :15], mask=x[..., 0] > 0)[0],
@@ -185,7 +195,8 @@ PROBES = {
     ),
     "epilogues": Probe(_epilogues, [(1601, 37), (37, 83)]),
     "long sums": Probe(_long_sums, [(1100, 131)], derivatives=0),
-    "attention, norms, losses and RNNs": Probe(_layers, [(3, 7, 6), (6, 20), (5, 20)]),
+    "attention": Probe(_attention, [(2, 75, 4, 19), (2, 83, 2, 19), (75, 83)]),
+    "norms, losses and RNNs": Probe(_layers, [(3, 7, 6), (6, 20), (5, 20)]),
     "control flow": Probe(_control_flow, [(41,)]),
     "variables": Probe(_state, [(7, 5)]),
     "prepared weights": Probe(_prepared_weights, [(37, 131)], derivatives=0),

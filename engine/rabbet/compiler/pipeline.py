@@ -7,6 +7,7 @@ from typing import TypeVar
 from rabbet.compiler.arena import lay_out
 from rabbet.compiler.epilogues import find_epilogues
 from rabbet.compiler.hoisting import hoist
+from rabbet.compiler.passes.attention import fuse_attention
 from rabbet.compiler.passes.carries import split_carries
 from rabbet.compiler.passes.decomposition import decompose_for_device
 from rabbet.compiler.passes.pool_first import pool_first
@@ -70,6 +71,7 @@ def _verify_preparations(plan: Plan) -> None:
 
 
 def rewrite_graph(graph: Graph, updates: int, device: Device) -> Graph:
+    graph = fuse_attention(graph, device)
     graph = split_carries(graph)
     graph = pool_first(graph)
     graph = update_used_rows(graph, updates)

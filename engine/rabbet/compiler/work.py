@@ -24,7 +24,7 @@ def work_of_loop(loop: Loop, layer: str) -> Work:
 
 
 def work_of_call(primitive: Primitive, call: Call, layer: str) -> Work:
-    flops = primitive.flops(call.writes[0], *call.reads) if primitive.flops else 0
+    flops = primitive.flops(call.writes[0], *call.reads, **call.params) if primitive.flops else 0
     if primitive.moved is None:
         return Work(layer, call.op, flops, _bytes_touched((*call.reads, *call.writes)))
     moved = primitive.moved(call.writes[0], *call.reads)

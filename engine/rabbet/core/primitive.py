@@ -64,8 +64,9 @@ class Primitive:
     `decompose(*inputs, **params)` defines a fused op in other ops. It stands in for whatever the
     op lacks: a kernel on some device, a NumPy kernel, a gradient, `batching` or an ONNX rule.
 
-    For profiles, `flops(output, *inputs)` counts the arithmetic, and `moved(output, *inputs)` picks
-    the operand that is all the op moves, if it leaves most of another untouched. Both take views.
+    For profiles, `flops(output, *inputs, **params)` counts the arithmetic, and
+    `moved(output, *inputs)` picks the operand that is all the op moves, if it leaves most of
+    another untouched. Both take views.
     """
 
     name: str

@@ -65,7 +65,7 @@ conv_primitive: Primitive = Primitive(
         lambda g, y, x, kernel, **params: _kernel_grad(x, g, **params),
     ],
     batching=_batch_with_one_kernel,
-    flops=lambda y, x, kernel: _flops(y, kernel),
+    flops=lambda y, x, kernel, **_: _flops(y, kernel),
 )
 _input_grad: Primitive = Primitive(
     "conv_input_grad",
@@ -75,7 +75,7 @@ _input_grad: Primitive = Primitive(
         lambda g, dx, dy, kernel, **params: _kernel_grad(g, dy, **params),
     ],
     batching=_batch_with_one_kernel,
-    flops=lambda dx, dy, kernel: _flops(dy, kernel),
+    flops=lambda dx, dy, kernel, **_: _flops(dy, kernel),
 )
 _kernel_grad: Primitive = Primitive(
     "conv_kernel_grad",
@@ -84,7 +84,7 @@ _kernel_grad: Primitive = Primitive(
         lambda g, dk, x, dy, **params: _input_grad(dy, g, **params),
         lambda g, dk, x, dy, **params: conv_primitive(x, g, **params),
     ],
-    flops=lambda dk, x, dy: _flops(dy, dk),
+    flops=lambda dk, x, dy, **_: _flops(dy, dk),
 )
 
 

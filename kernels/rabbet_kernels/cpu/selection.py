@@ -4,7 +4,15 @@ import functools
 from collections.abc import Callable, Collection
 
 from rabbet_kernels.common import expressions
-from rabbet_kernels.cpu import convolution, depthwise, indexing, multiply, pooling, winograd
+from rabbet_kernels.cpu import (
+    attention,
+    convolution,
+    depthwise,
+    indexing,
+    multiply,
+    pooling,
+    winograd,
+)
 from rabbet_kernels.cpu.library import C_TYPES
 from rabbet_kernels.cpu.target import Target
 from rabbet_kernels.ir.plan import Call, Step
@@ -24,6 +32,8 @@ _KERNELS: dict[str, tuple[Collection[str], Callable[[Target, Call], list[Step]]]
     "matmul": (multiply.DTYPES, multiply.matmul),
     **dict.fromkeys(convolution.PASSES, (_FLOATS, _convolve)),
     **dict.fromkeys(pooling.LIBRARY.kernels, (_FLOATS, pooling.pool)),
+    "attention": (("float32",), attention.attention),
+    "attention_grad": (("float32",), attention.attention_grad),
     "check_index": (C_TYPES, indexing.check_index),
     "gather": (expressions.DTYPES, indexing.gather),
     "scatter": (C_TYPES, indexing.scatter),

@@ -24,9 +24,10 @@ pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("gpu")]
 def test_the_cpu_and_the_gpu_have_kernels_for_the_same_primitives():
     cpu, cuda = devices.cpu().kernels, devices.gpu(0).kernels
     # Only the second derivative of max pooling is left to NumPy on a CPU.
-    assert set(cuda) == {*cpu, "max_pool_pick"} and "max_pool_pick" not in cpu
-    for op, (dtypes, _) in cpu.items():
-        assert set(dtypes) <= set(cuda[op][0]), op
+    assert set(cuda) - set(cpu) == {"max_pool_pick"}
+    assert set(cpu) - set(cuda) == {"attention", "attention_grad"}  # A GPU keeps the products.
+    for op in cpu.keys() & cuda.keys():
+        assert set(cpu[op][0]) <= set(cuda[op][0]), op
 
 
 def test_only_linear_algebra_and_complex_arithmetic_run_on_the_host():

@@ -1,0 +1,47 @@
+"""The calls that stand for attention and its gradient, as `ir.attention.Attention` defines them.
+
+Only the compiler applies them, after all transforms, and only for a device that has their kernels.
+"""
+
+import functools
+import math
+
+from rabbet.core.primitive import Primitive
+from rabbet.core.tensors import Spec, Tensor
+from rabbet.ops.arguments import replace_axis
+from rabbet_kernels.ir.attention import Attention
+from rabbet_kernels.ir.memory import View
+
+
+class _Internal(Primitive):
+    def __post_init__(self) -> None:
+        """It stays out of `PRIMITIVES`, since no transform, export or eager run meets it."""
+
+
+def _attention_shape(
+    query: Tensor, key: Tensor, value: Tensor, *_: Tensor, form: Attention
+) -> list[Spec]:
+    return [
+        Spec(replace_axis(query.shape, query.ndim - 1, n), query.dtype)
+        for n in (value.shape[-1], 2)
+    ]
+
+
+def _gradient_shape(
+    query: Tensor, key: Tensor, value: Tensor, *_: Tensor, form: Attention, of_scores: bool
+) -> list[Spec]:
+    scores = Spec((*query.shape[:-1], key.shape[form.axis]), query.dtype)
+    return [query.spec, key.spec, value.spec, *[scores] * of_scores]
+
+
+def _flops(
+    with_keys: int, with_values: int, _: View, *inputs: View, form: Attention, **__: bool
+) -> int:
+    """Of so many products, as if nothing were masked."""
+    query, key, value = (x.shape for x in inputs[:3])
+    scores = math.prod(query[:-1]) * key[form.axis]
+    return 2 * scores * (with_keys * key[-1] + with_values * value[-1])
+
+
+attention = _Internal("attention", _attention_shape, flops=functools.partial(_flops, 1, 1))
+attention_grad = _Internal("attention_grad", _gradient_shape, flops=functools.partial(_flops, 3, 2))

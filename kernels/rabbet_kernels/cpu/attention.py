@@ -1,0 +1,172 @@
+"""Launches of attention.c and attention_grad.c."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rabbet_kernels.common.expansion import (
+    ceil_div,
+    combine_partials,
+    contiguous,
+    without_broadcast,
+)
+from rabbet_kernels.common.structs import Struct
+from rabbet_kernels.cpu.launch import Launch, Partition, divide_evenly, divide_work
+from rabbet_kernels.cpu.library import Library
+from rabbet_kernels.cpu.target import Target
+from rabbet_kernels.ir.attention import Attention, Dropout
+from rabbet_kernels.ir.dtypes import ITEMSIZE
+from rabbet_kernels.ir.memory import View
+from rabbet_kernels.ir.plan import Call, Step
+
+_OPERANDS = (
+    *("query", "key", "value", "bias", "start", "stop", "key_mask", "mask", "forced", "seed"),
+    *("output", "statistics", "upstream", "query_grad", "key_grad", "value_grad", "score_grad"),
+)
+_PADDING = 16
+# The queries that share a copy of each tile of keys, and those queries times a head's size. The
+# gradient keeps five matrices of that many floats in its scratch memory.
+_MAX_GROUP, _GROUP_ELEMENTS = 256, 1 << 15
+_TILE, _LARGE_HEAD = 64, 256  # Keys, and the size above which a tile has only _PADDING of them.
+_FEW_TASKS = 8  # With fewer heads than this, their queries are split more finely.
+
+
+class AttentionOperand(NamedTuple):
+    """Strides count bytes, but those of the seed count the words that it draws."""
+
+    position: int  # Among the launch's operands, or -1.
+    row_stride: int
+    part_stride: int
+
+
+class AttentionArgs(Struct):
+    batch: Sequence[int]
+    strides: Sequence[int]  # For each axis of the batch, those of all operands.
+    operands: Sequence[AttentionOperand]
+    items: int
+    items_per_task: int
+    parts: int  # The tasks that share an item's queries.
+    group: int
+    tile: int
+    queries: int
+    keys: int
+    depth: int  # The size of a head of queries or keys.
+    width: int  # That of a head of values.
+    has_cap: int
+    zeroes_unseen: int
+    threshold: int
+    # The bits of floats.
+    scale: int
+    cap: int
+    fill: int
+    kept_scale: int
+
+
+_CONSTANTS = {
+    **{f"OF_{name.upper()}": i for i, name in enumerate(_OPERANDS)},
+    **{"HEAD_OPERANDS": len(_OPERANDS), "HEAD_PADDING": _PADDING, "MAX_GROUP": _MAX_GROUP},
+}
+FORWARD = Library(("attention.c",), {"attention": AttentionArgs}, _CONSTANTS)
+BACKWARD = Library(("attention_grad.c",), {"attention_grad": AttentionArgs}, _CONSTANTS)
+
+
+def _bits(number: float) -> int:
+    return int(np.float32(number).view(np.int32))
+
+
+def _with_dense_rows(view: View, steps: list[Step]) -> View:
+    if view.shape[-1] == 1 or view.strides[-1] == 1:
+        return view
+    shape = (*without_broadcast(view).shape[:-1], view.shape[-1])
+    return contiguous([view.restride(shape, view.strides)], steps)[0].broadcast_to(view.shape)
+
+
+def _named_reads(call: Call, steps: list[Step], *last: str) -> dict[str, View]:
+    names = ("query", "key", "value", *call.params["form"].extras, *last)
+    return {name: _with_dense_rows(x, steps) for name, x in zip(names, call.reads, strict=True)}
+
+
+def _items(form: Attention, query: View) -> int:
+    return math.prod(query.shape[:-1]) // query.shape[form.axis]
+
+
+def _groups(target: Target, form: Attention, reads: Mapping[str, View]) -> Partition:
+    query, size = reads["query"], max(reads["query"].shape[-1], reads["value"].shape[-1])
+    block = (4 if target.tile_vectors > 2 else 3) * target.vector_bytes // ITEMSIZE["float32"]
+    largest = min(_MAX_GROUP, _GROUP_ELEMENTS // (ceil_div(size, _PADDING) * _PADDING))
+    length = query.shape[form.axis]
+    to_fit = ceil_div(length, largest // block * block)
+    return divide_evenly(length, max(to_fit, ceil_div(_FEW_TASKS, _items(form, query))), block)
+
+
+def _launch(
+    library: Library,
+    target: Target,
+    form: Attention,
+    reads: Mapping[str, View],
+    writes: Mapping[str, View],
+    group: int,
+    parts: int,
+) -> Launch:
+    """An operand with one more axis than the query has a first axis for the parts."""
+    query, value, axis = reads["query"], reads["value"], form.axis
+    dropout, rank = form.dropout or Dropout(0, 1, ()), len(query.shape)
+    positions, strides = {}, {}
+    for position, (name, view) in enumerate({**reads, **writes}.items()):
+        spread = view.broadcast_to((1,) * (rank + 1 - len(view.shape)) + view.shape)
+        own = [ITEMSIZE[view.dtype] * stride for stride in spread.strides[:-1]]
+        positions[name], strides[name] = position, [0, *dropout.strides] if name == "seed" else own
+    table = [strides.get(name, [0] * rank) for name in _OPERANDS]
+    batch = [i for i in range(rank - 1) if i != axis]
+    items, keys = _items(form, query), value.shape[axis]
+    chunks = divide_work(items, group * keys)
+    args = AttentionArgs(
+        batch=[query.shape[i] for i in batch],
+        strides=[own[1 + i] for i in batch for own in table],
+        operands=[
+            AttentionOperand(positions.get(name, -1), own[1 + axis], own[0])
+            for name, own in zip(_OPERANDS, table)
+        ],
+        items=items,
+        items_per_task=chunks.size,
+        parts=parts,
+        group=group,
+        tile=_PADDING if max(query.shape[-1], value.shape[-1]) > _LARGE_HEAD else _TILE,
+        queries=query.shape[axis],
+        keys=keys,
+        depth=query.shape[-1],
+        width=value.shape[-1],
+        has_cap=int(form.cap is not None),
+        zeroes_unseen=int(form.zeroes_unseen),
+        threshold=dropout.threshold,
+        scale=_bits(form.scale),
+        cap=_bits(form.cap or 0),
+        fill=_bits(form.fill),
+        kept_scale=_bits(dropout.scale),
+    )
+    (name,), views = library.kernels, (tuple(reads.values()), tuple(writes.values()))
+    return library.launch(target, name, "float32", *views, args, chunks.pieces * parts)
+
+
+def attention(target: Target, call: Call) -> list[Step]:
+    form, steps = call.params["form"], list[Step]()
+    reads, writes = _named_reads(call, steps), dict(zip(("output", "statistics"), call.writes))
+    return [*steps, _launch(FORWARD, target, form, reads, writes, *_groups(target, form, reads))]
+
+
+def attention_grad(target: Target, call: Call) -> list[Step]:
+    form, steps, sums = call.params["form"], list[Step](), list[Step]()
+    reads = _named_reads(call, steps, "output", "statistics", "upstream")
+    writes = dict(zip(("query_grad", "key_grad", "value_grad", "score_grad"), call.writes))
+    query, groups = reads["query"], _groups(target, form, reads)
+    parts = min(groups.pieces, ceil_div(_FEW_TASKS, _items(form, query)))
+    for name in ("key_grad", "value_grad"):  # Each query head and part has sums of its own.
+        total = writes[name]
+        shape = [*query.shape[:-1], total.shape[-1]]
+        shape[form.axis] = total.shape[form.axis]
+        if parts * math.prod(shape) > total.size:
+            writes[name] = View.fresh((parts, *shape), total.dtype)
+            sums.append(combine_partials(writes[name], total))
+    return [*steps, _launch(BACKWARD, target, form, reads, writes, groups.size, parts), *sums]

@@ -1,0 +1,105 @@
+/* Attention with a running softmax: each tile of keys rescales what the earlier ones have summed. */
+#include "attention.h"
+
+typedef struct {
+    float peaks[QUERY_BLOCK], totals[QUERY_BLOCK];
+    float *queries, *sums; /* Transposed. */
+    int is_pending, may_skip, has_skipped, has_sums;
+} __attribute__((aligned(VECTOR_BYTES))) QueryBlock;
+
+INLINE float32_v larger(float32_v a, float32_v b) { return select(float32, a > b, a, b); }
+
+/* Turns scores into powers. `kept` gets the factors by which earlier sums shrink. */
+INLINE void exponentiate(QueryBlock *block, const Patch *patch, float *scores, float *kept) {
+    EACH_QUERY_VECTOR(v, patch) {
+        const float32_v before = CELL(block->peaks, 0, v);
+        float32_v peak = before, other = before, total = {0};
+        for (i64 j = patch->low, last = patch->high - 1; j <= last; j += 2)
+            peak = larger(CELL(scores, j, v), peak), other = larger(CELL(scores, least(j + 1, last), v), other);
+        CELL(block->peaks, 0, v) = peak = larger(peak, other);
+        peak = select(float32, peak == FLOAT(-INFINITE), FLOAT(0), peak); /* A later tile may be finite. */
+        _Pragma("GCC unroll 4")
+        EACH_KEY(j, patch) total += CELL(scores, j, v) = exp_float32(CELL(scores, j, v) - peak);
+        CELL(kept, 0, v) = exp_float32(before - peak);
+        CELL(block->totals, 0, v) = CELL(block->totals, 0, v) * CELL(kept, 0, v) + total;
+    }
+}
+
+/* Keys that are not seen were skipped on trust. Where they do count, the block is done again. */
+INLINE void finish_block(const Head *head, QueryBlock *block, i64 query, i64 queries) {
+    for (i64 i = 0; i < queries && block->has_skipped; i++)
+        if (!outweighs_fill(head->args, block->peaks[i])) {
+            block->may_skip = 0;
+            return;
+        }
+    for (i64 i = 0; i < queries; i += LANES) FLOATS_AT(block->totals + i) = 1.0f / FLOATS_AT(block->totals + i);
+    for (i64 i = 0; i < queries; i++) {
+        float *statistics = ROW(float, head->rows[OF_STATISTICS], query + i);
+        statistics[0] = block->peaks[i], statistics[1] = block->totals[i];
+    }
+    write_transposed(rows_from(head->rows[OF_OUTPUT], query), block->sums, queries, head->args->width, block->totals);
+    block->is_pending = 0;
+}
+
+#define EACH_PENDING(block, query) \
+    for (query = first, block = blocks; query < end; query += QUERY_BLOCK, block++) if (block->is_pending)
+
+/* The queries from `first` to `end` share each copy of a tile. */
+OUT_OF_LINE void attend(const Head *head, i64 first, i64 end, float *scratch) {
+    const AttentionArgs *args = head->args;
+    const i64 depth = args->depth, width = args->width, tile = args->tile;
+    float *keys = take_floats(&scratch, tile * padded(depth)), *values = take_floats(&scratch, tile * padded(width));
+    float *scores = take_floats(&scratch, tile * QUERY_BLOCK), *spare = take_floats(&scratch, tile * QUERY_BLOCK);
+    float *kept = take_floats(&scratch, QUERY_BLOCK);
+    QueryBlock blocks[MAX_GROUP / QUERY_BLOCK + 1], *block = blocks;
+    Patch patch;
+    for (i64 query = first; query < end; query += QUERY_BLOCK, block++) {
+        const i64 queries = least(QUERY_BLOCK, end - query);
+        block->queries = take_floats(&scratch, padded(depth) * QUERY_BLOCK);
+        block->sums = take_floats(&scratch, padded(width) * QUERY_BLOCK);
+        read_transposed(block->queries, rows_from(head->rows[OF_QUERY], query), queries, depth, as_float(args->scale));
+        block->is_pending = block->may_skip = 1;
+        for (i64 i = query; i < query + queries && head->rows[OF_STOP].first; i++) block->may_skip &= bound(head, OF_STOP, i, 0) > 0;
+    }
+    for (int is_pending = 1; is_pending;) {
+        EACH_PENDING(block, patch.query) {
+            fill_floats(block->peaks, QUERY_BLOCK, -INFINITE), fill_floats(block->totals, QUERY_BLOCK, 0);
+            block->has_skipped = block->has_sums = 0;
+        }
+        for (patch.key = 0; patch.key < args->keys; patch.key += tile) {
+            patch.keys = least(tile, args->keys - patch.key);
+            /* A weight of 0 makes NaN of a value that is not finite. */
+            const int is_finite = read_rows(values, rows_from(head->rows[OF_VALUE], patch.key), patch.keys, width, 1);
+            int has_keys = 0;
+            EACH_PENDING(block, patch.query) {
+                patch.queries = least(QUERY_BLOCK, end - patch.query);
+                const int has_work = find_seen(head, &patch, block->may_skip && is_finite);
+                block->has_skipped |= !has_work || patch.high - patch.low < patch.keys;
+                if (!has_work) continue;
+                if (!has_keys++) read_rows(keys, rows_from(head->rows[OF_KEY], patch.key), patch.keys, depth, 1);
+                find_scores(head, &patch, scores, block->queries, keys, spare, spare);
+                exponentiate(block, &patch, scores, kept);
+                if (head->rows[OF_SEED].first) find_kept(head, &patch);
+                drop_weights(head, &patch, scores);
+                multiply_small(block->sums, (LeftSide){values + patch.low * padded(width), 1, padded(width)}, scores + patch.low * QUERY_BLOCK,
+                         QUERY_BLOCK, width, patch.queries, patch.high - patch.low, block->has_sums++ ? kept : 0);
+            }
+        }
+        is_pending = 0;
+        EACH_PENDING(block, patch.query) {
+            finish_block(head, block, patch.query, least(QUERY_BLOCK, end - patch.query));
+            is_pending |= block->is_pending;
+        }
+    }
+}
+
+KERNEL(attention, AttentionArgs) {
+    /* Under a causal mask the last queries have the most to do, so they go first. */
+    const i64 first = (args->parts - 1 - task % args->parts) * args->group, item = task / args->parts * args->items_per_task;
+    for (i64 i = item; i < least(item + args->items_per_task, args->items); i++) {
+        Head head;
+        find_head(&head, args, operands, i, 0);
+        attend(&head, first, least(first + args->group, args->queries), scratch);
+    }
+    return 0;
+}
