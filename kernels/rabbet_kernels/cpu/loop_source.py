@@ -20,6 +20,7 @@ class LoopArgs(Struct):
     """Generated code covers the last two axes, a tile. Strides are listed operand by operand."""
 
     sizes: Sequence[int]
+    total_sizes: Sequence[int]  # The same, with 1 for each reduced axis.
     split_axis: int
     chunk: int  # A task covers so many positions of that axis.
     # In bytes.
@@ -73,17 +74,40 @@ class Pointer(NamedTuple):
         return self.access in (Access.CONTIGUOUS, Access.STRIDED)
 
 
+def _combine(reducer: str, dtype: str, total: str, value: str) -> str:
+    if dtype == "float32" and reducer in ("maximum", "minimum"):
+        return f"{total} = running_{reducer}({total}, {value});"
+    return render_combine(reducer, dtype, total, value)
+
+
 def _write(out: Pointer, result: Result, count: str) -> list[str]:
     value, total = f"v{result.register}", f"total{out.position}"
     if result.reducer is None:
         return [out.store(value, count)]
     if out.moves_along_row:
-        combine = render_combine(result.reducer, out.dtype, total, value)
+        combine = _combine(result.reducer, out.dtype, total, value)
         return [f"{out.dtype}_v {total} = {out.load(count)};", combine, out.store(total, count)]
     if count != "LANES":
         identity = render_identity(result.reducer, out.dtype)
         value = f"select({out.dtype}, lanes_below({count}), {value}, {identity})"
-    return [render_combine(result.reducer, out.dtype, total, value)]
+    return [_combine(result.reducer, out.dtype, total, value)]
+
+
+def _start_total(out: Pointer, reducer: str) -> list[str]:
+    """Sets one operand's part of a tile to the identity."""
+    i, dtype, identity = out.position, out.dtype, render_identity(reducer, out.dtype)
+    per_row = [f"store_first_{dtype}(p{i}, {identity});"]
+    if out.moves_along_row:
+        per_row = [
+            "i64 c = 0;",
+            f"for (; c + LANES <= columns; c += LANES) {out.store(identity, 'LANES')}",
+            f"if (c < columns) {out.store(identity, 'columns - c')}",
+        ]
+    return [
+        "for (i64 r = 0; r < rows; r++) {",
+        *indent([f"{dtype}_s *p{i} = ({dtype}_s *)base[{i}] + r * row[{i}];", *per_row]),
+        "}",
+    ]
 
 
 def _row_total(out: Pointer, reducer: str) -> tuple[str, list[str]]:
@@ -92,8 +116,8 @@ def _row_total(out: Pointer, reducer: str) -> tuple[str, list[str]]:
     identity = render_identity(reducer, dtype)
     return f"{dtype}_v {total} = {identity};", [
         "UNROLL for (int half = LANES / 2; half; half /= 2)",
-        render_combine(reducer, dtype, total, f"LANEWISE({dtype}_v, {total}[l ^ half])"),
-        render_combine(reducer, dtype, total, f"splat_{dtype}(p{i})"),
+        _combine(reducer, dtype, total, f"LANEWISE({dtype}_v, {total}[l ^ half])"),
+        _combine(reducer, dtype, total, f"splat_{dtype}(p{i})"),
         f"store_first_{dtype}(p{i}, {total});",
     ]
 
@@ -176,9 +200,12 @@ def loop_kernel(
     ]
     tile = "\n".join(indent(per_tile))
     name = f"loop_{digest(tile.encode())}"
+    starts = [line for x, r in writes if r.reducer for line in _start_total(x, r.reducer)]
+    start = "\n".join([f"TILE({name}_start) {{", *indent(starts), "}\n"]) if starts else ""
+    opening = f"    start_totals({name}_start, operands, args, task);\n" if starts else ""
     text = (
         f"TILE({name}_tile) {{\n{tile}\n}}\n"
-        f"KERNEL({name}, LoopArgs) {{\n"
+        f"{start}KERNEL({name}, LoopArgs) {{\n{opening}"
         f"    return {_runner(body)}{name}_tile, operands, args, task);\n}}"
     )
     return Kernel(generated_source(vector_bytes, text), name)

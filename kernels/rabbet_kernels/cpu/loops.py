@@ -12,7 +12,7 @@ from rabbet_kernels.cpu.loop_source import Access, LoopArgs, Pointer, loop_kerne
 from rabbet_kernels.cpu.target import Target
 from rabbet_kernels.ir.dtypes import ITEMSIZE, Shape, reduction_identity
 from rabbet_kernels.ir.memory import View, merge_axes, row_major_strides
-from rabbet_kernels.ir.plan import Loop, Step
+from rabbet_kernels.ir.plan import Loop, Result, Step
 
 _SLOW_OPS = frozenset(
     {"exp", "expm1", "log", "log1p", "erf", "sigmoid", "tanh", "power", "sin", "cos"}
@@ -60,6 +60,8 @@ def _split(sizes: list[int], reduced: list[int], cost: int) -> tuple[int, int]:
         chunk = max(per_task, ceil_div(_MIN_PARTIAL_ITEMS * sizes[axis], items))
     else:
         chunk, _ = divide_work(sizes[axis], cost * total // sizes[axis])
+    if 2 < (tasks := ceil_div(sizes[axis], chunk)) < 2 * _ENOUGH_TASKS and not in_parts:
+        chunk = ceil_div(sizes[axis], tasks - tasks % 2)  # An odd one out would leave cores idle.
     if axis == len(sizes) - 1:
         chunk = ceil_div(chunk, _ROW_GRANULE) * _ROW_GRANULE
     return axis, chunk
@@ -132,7 +134,7 @@ def expand_loop(target: Target, loop: Loop) -> list[Step]:
 
 
 def _launched(target: Target, loop: Loop) -> list[Step]:
-    """The launch of `loop`, between the loops that start and finish its reductions."""
+    """The launch of `loop`, and the loops that combine its tasks' totals."""
     views = [*loop.reads, *loop.writes]
     reducers = {len(loop.reads) + i: r.reducer for i, r in enumerate(loop.results) if r.reducer}
     if 0 in loop.shape:
@@ -151,21 +153,19 @@ def _launched(target: Target, loop: Loop) -> list[Step]:
     tasks = ceil_div(sizes[split_axis], chunk)
     task_strides = [chunk * stride for stride in strides[split_axis]]
 
-    before: list[Step] = []
     after: list[Step] = []
-    for i, reducer in reducers.items():
+    for i, reducer in reducers.items() if split_axis in reduced and tasks > 1 else ():
         totals = without_broadcast(views[i])
-        if split_axis in reduced and tasks > 1:
-            partials = View.fresh((tasks, *totals.shape), totals.dtype)
-            after.append(combine_partials(partials, totals, reducer))
-            views[i] = views[i]._replace(buffer=partials.buffer, offset=0)
-            task_strides[i], totals = totals.size, partials
-        before.append(Loop.fill(totals, reduction_identity(reducer, totals.dtype)))
+        shape, steps = (tasks, *loop.shape), (totals.size, *views[i].strides)
+        views[i] = View.fresh((tasks, totals.size), totals.dtype).restride(shape, steps)
+        after.append(combine_partials(without_broadcast(views[i]), totals, reducer))
+        task_strides[i] = totals.size
 
     itemsizes = [ITEMSIZE[view.dtype] for view in views]
 
     args = LoopArgs(
         sizes=sizes,
+        total_sizes=[1 if axis in reduced else size for axis, size in enumerate(sizes)],
         split_axis=split_axis,
         chunk=chunk,
         task_strides=[*map(operator.mul, task_strides, itemsizes)],
@@ -177,7 +177,9 @@ def _launched(target: Target, loop: Loop) -> list[Step]:
         Pointer(i, view.dtype, _access(strides[-2][i], strides[-1][i]))
         for i, view in enumerate(views)
     )
-    kernel = loop_kernel(target.vector_bytes, operands, loop.body, loop.results)
+    # A total of one item is a plain store, which may lie on an operand.
+    results = loop.results if reduced else tuple(Result(r.register) for r in loop.results)
+    kernel = loop_kernel(target.vector_bytes, operands, loop.body, results)
     writes = tuple(views[len(loop.reads) :])
     launch = Launch(loop.reads, writes, kernel, args.words(), tasks, pointwise=True)
-    return [*before, launch, *after]
+    return [launch, *after]

@@ -1,6 +1,6 @@
 /* The `math` macro of expressions.py. The float32 functions that networks lean on are written
    for vectors and are within 4 ulp; the rest call libm lane by lane. The polynomials are
-   least-squares fits on Chebyshev nodes. */
+   weighted least-squares fits on Chebyshev nodes. */
 #pragma once
 #include "vectors.h"
 
@@ -16,7 +16,7 @@
 DOUBLE(UNARY, exp) DOUBLE(UNARY, log) DOUBLE(UNARY, tanh) DOUBLE(UNARY, erf) DOUBLE(UNARY, fabs)
 BOTH(UNARY, sqrt) BOTH(UNARY, floor) BOTH(UNARY, ceil) BOTH(UNARY, rint)
 DOUBLE(UNARY, expm1) DOUBLE(UNARY, log1p) BOTH(UNARY, sinh) BOTH(UNARY, cosh)
-BOTH(UNARY, sin) BOTH(UNARY, cos) BOTH(UNARY, tan)
+DOUBLE(UNARY, sin) DOUBLE(UNARY, cos) BOTH(UNARY, tan)
 BOTH(UNARY, asin) BOTH(UNARY, acos) BOTH(UNARY, atan)
 BOTH(BINARY, pow) BOTH(BINARY, fmod) BOTH(BINARY, atan2)
 
@@ -52,14 +52,26 @@ INLINE float32_v fused(float32_v a, float32_v b, float32_v c) {
 #endif
 }
 
-/* A NaN comes through. */
-INLINE float32_v between(float32_v x, float low, float high) {
+/* In these two, a NaN in `x` comes through. */
 #if defined(__AVX__) && (VECTOR_BYTES < 64 || defined(__AVX512F__))
-    __asm__("vmaxps %0, %1, %0; vminps %0, %2, %0" : "+&v"(x) : "v"(FLOAT(low)), "v"(FLOAT(high)));
-    return x;
+#define LIMIT(instruction, exceeds, x, limit) \
+    ({ float32_v y; __asm__(instruction " %1, %2, %0" : "=v"(y) : "v"(x), "v"(limit)); y; })
 #else
-    return select(float32, x > high, FLOAT(high), select(float32, x < low, FLOAT(low), x));
+#define LIMIT(instruction, exceeds, x, limit) select(float32, x exceeds limit, limit, x)
 #endif
+INLINE float32_v at_least(float32_v x, float32_v low) { return LIMIT("vmaxps", <, x, low); }
+INLINE float32_v at_most(float32_v x, float32_v high) { return LIMIT("vminps", >, x, high); }
+
+INLINE float32_v between(float32_v x, float low, float high) {
+    return at_most(at_least(x, FLOAT(low)), FLOAT(high));
+}
+
+/* For reductions. Only two short instructions wait for `total`. */
+INLINE float32_v running_maximum(float32_v total, float32_v x) {
+    return (float32_v)((int32_v)at_least(total, x) | (x != x));
+}
+INLINE float32_v running_minimum(float32_v total, float32_v x) {
+    return (float32_v)((int32_v)at_most(total, x) | (x != x));
 }
 
 /* The coefficients start with that of the highest power. */
@@ -78,34 +90,35 @@ INLINE float32_v with_sign_of(float32_v x, float32_v magnitude) {
     return (float32_v)((int32_v)magnitude | ((int32_v)x & ~0x7fffffff));
 }
 
-INLINE float32_v power_of_two(int32_v n) { return (float32_v)((n + 127) << 23); }
+/* Added to a small number, this rounds it to an integer n, and leaves n + 127 in the low bits. */
+#define SHIFTER (0x1.8p23f + 127)
+/* 2^n, for n from -126 to 127. */
+INLINE float32_v scale_of(float32_v shifted) { return (float32_v)((uint32_v)shifted << 23); }
 
-/* exp x = 2^n * (1 + the result) */
-INLINE float32_v split_exp(float32_v x, float lowest, float32_v *n) {
-    x = between(x, lowest, 89);
-    float32_v shifted = fused(x, FLOAT(1.44269504f), FLOAT(0x1.8p23f));
-    float32_v whole = shifted - 0x1.8p23f; /* round(x / ln 2) */
+/* exp x = 2^n * (1 + the result), and `shifted` is n + SHIFTER. */
+INLINE float32_v split_exp(float32_v x, float32_v *shifted) {
+    *shifted = fused(x, FLOAT(1.44269504f), FLOAT(SHIFTER));
+    float32_v whole = *shifted - SHIFTER;
     float32_v r = fused(whole, FLOAT(-LN2_LOW), fused(whole, FLOAT(-LN2_HIGH), x)), r2 = r * r;
     float32_v high = POLYNOMIAL(r, 0.00139461217f, 0.00836909873f, 0.0416662692f);
-    *n = whole;
     return fused(fused(high, r2, POLYNOMIAL(r, 0.166665166f, 0.5f)), r2, r);
 }
 
 INLINE float32_v exp_float32(float32_v x) {
-    float32_v whole, y = split_exp(x, -104, &whole) + 1.0f;
+    float32_v shifted, y = split_exp(between(x, -104, 89), &shifted) + 1.0f;
 #if defined(__AVX512F__) && VECTOR_BYTES == 64
-    __asm__("vscalefps %1, %0, %0" : "+v"(y) : "v"(whole));
+    __asm__("vscalefps %1, %0, %0" : "+v"(y) : "v"(shifted - SHIFTER));
     return y;
 #else
     /* Two factors, so that the result can overflow and underflow but the factors cannot. */
-    const int32_v n = convert(int32, whole);
-    return y * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
+    const uint32_v twice = (uint32_v)shifted + 127 - 0x4b400000, first = twice >> 1;
+    return y * (float32_v)(first << 23) * (float32_v)((twice - first) << 23);
 #endif
 }
 
 static inline float32_v expm1_float32(float32_v x) {
-    float32_v n;
-    const float32_v rest = split_exp(x, -20, &n), half = power_of_two(convert(int32, n) - 1);
+    float32_v shifted;
+    const float32_v rest = split_exp(between(x, -20, 89), &shifted), half = scale_of(shifted - 1.0f);
     const float32_v result = 2.0f * fused(rest, half, half - 0.5f);
     return select(float32, fabs_float32(x) < 1e-20f, x, result);
 }
@@ -130,17 +143,50 @@ static inline float32_v log1p_float32(float32_v x) {
 }
 
 INLINE float32_v tanh_float32(float32_v x) {
-    float32_v a = fabs_float32(x), u = x * x;
+    float32_v a = fabs_float32(x), u = x * x, shifted;
     float32_v p = POLYNOMIAL(u, -0.00576579264f, 0.0207000528f, -0.0537611715f, 0.133317489f, -0.333332964f);
-    float32_v far = 1.0f - 2.0f / (exp_float32(a + a) + 1.0f);
+    const float32_v rest = split_exp(at_most(a + a, FLOAT(20)), &shifted), scale = scale_of(shifted);
+    float32_v far = 1.0f - 2.0f / fused(rest, scale, scale + 1.0f);
     return with_sign_of(x, select(float32, a < 0.625f, fused(p * u, a, a), far));
 }
 
+/* 1 - erf a = exp (a * excess - a), and the subtraction from 1 is that of expm1. */
 INLINE float32_v erf_float32(float32_v x) {
-    float32_v a = fabs_float32(x), u = x * x, t = between(a, 0, 4) - 1.0f;
-    float32_v near = POLYNOMIAL(u, 7.88249711e-5f, -0.000801885499f, 0.00518931194f, -0.0268543288f,
-                                0.112835975f, -0.376126269f, 1.12837917f);
-    float32_v log_erfc = POLYNOMIAL(t, 0.000153278281f, -0.00170857261f, 0.0097411331f, -0.0414192244f,
-                                    -0.84313674f, -2.63896543f, -1.84960553f);
-    return with_sign_of(x, select(float32, a < 1.0f, near * a, 1.0f - exp_float32(log_erfc)));
+    const float32_v a = at_most(fabs_float32(x), FLOAT(4));
+    const float32_v excess = POLYNOMIAL(a, 9.38822177e-6f, -0.000118863609f, 0.000637370802f, -0.00167568738f,
+                                        0.000169511753f, 0.0191478208f, -0.102776304f, -0.636619568f, -0.128379166f);
+    float32_v shifted;
+    const float32_v rest = split_exp(fused(excess, a, -a), &shifted), scale = scale_of(shifted);
+    return with_sign_of(x, fabs_float32(fused(rest, scale, scale - 1.0f)));
 }
+
+float sinf(float), cosf(float);
+OUT_OF_LINE float32_v each_lane(float function(float), float32_v x) { return LANEWISE(float32_v, function(x[l])); }
+
+INLINE int any_lane(bool_v x) {
+    UNROLL for (int half = LANES / 2; half; half /= 2) x |= LANEWISE(bool_v, x[l ^ half]);
+    return x[0];
+}
+
+/* pi in two parts, the first short enough that its product with `turns` is exact. */
+#define PI_HIGH 0x1.921fb54p1
+#define PI_LOW 0x1.10b4611a62633p-29
+#define MOST_RADIANS 0x1p22f
+
+/* sin (x + pi * phase), in float64 to be as accurate as libm, to which it leaves very large x. */
+INLINE float32_v sine(float32_v x, double phase, float libm(float)) {
+    const float64_v wide = convert(float64, x);
+    const float64_v shifted = wide * 0.3183098861837907 + phase + 0x1.8p52;
+    const float64_v turns = shifted - 0x1.8p52 - phase;
+    const float64_v r = wide - turns * PI_HIGH - turns * PI_LOW, u = r * r;
+    const float64_v high = (-2.388885968709146e-8 * u + 2.752538165484361e-6) * u - 1.9840868156761633e-4;
+    const float64_v y = r * (((high * u + 0.008333331108201898) * u - 0.1666666662614018) * u + 1.0);
+    float32_v result = convert(float32, (float64_v)((uint64_v)y ^ (uint64_v)shifted << 63));
+    const bool_v is_large = fabs_float32(x) > MOST_RADIANS;
+    if (__builtin_expect(any_lane(is_large), 0))
+        result = select(float32, is_large, each_lane(libm, x), result);
+    return result;
+}
+
+static inline float32_v sin_float32(float32_v x) { return sine(x, 0, sinf); }
+static inline float32_v cos_float32(float32_v x) { return sine(x, 0.5, cosf); }

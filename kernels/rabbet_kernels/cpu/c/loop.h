@@ -5,18 +5,19 @@
 #include "subnormals.h"
 
 typedef void LoopTile(char *const *base, const i64 *row, const i64 *column, i64 rows, i64 columns);
-/* Inlined beside the arrays of `run_tiles`, Clang 14 misaligns the wide vectors that it passes. */
+/* Inlined beside the arrays of `walk_tiles`, Clang 14 misaligns the wide vectors that it passes. */
 #define TILE(name) \
     OUT_OF_LINE void name(char *const *base, const i64 *row, const i64 *column, i64 rows, i64 columns)
 
-OUT_OF_LINE int run_tiles(LoopTile *tile, char *const *operands, const LoopArgs *loop, i64 task) {
+OUT_OF_LINE int walk_tiles(LoopTile *tile, char *const *operands, const LoopArgs *loop, const i64 *whole, i64 task) {
     const i64 count = loop->task_strides.count, rank = loop->sizes.count;
     const i64 *task_strides = ITEMS(loop->task_strides), *strides = ITEMS(loop->outer_strides);
     char *base[count];
     i64 sizes[rank], index[rank];
     for (i64 i = 0; i < count; i++) base[i] = operands[i] + task * task_strides[i];
-    for (i64 axis = 0; axis < rank; axis++) sizes[axis] = ITEMS(loop->sizes)[axis], index[axis] = 0;
-    sizes[loop->split_axis] = least(loop->chunk, sizes[loop->split_axis] - task * loop->chunk);
+    for (i64 axis = 0; axis < rank; axis++) sizes[axis] = whole[axis], index[axis] = 0;
+    const i64 split = loop->split_axis, left = ITEMS(loop->sizes)[split] - task * loop->chunk;
+    sizes[split] = least(sizes[split], least(loop->chunk, left));
 
     for (const i64 *row = ITEMS(loop->row_strides), *column = ITEMS(loop->column_strides);;) {
         tile(base, row, column, sizes[rank - 2], sizes[rank - 1]);
@@ -28,6 +29,10 @@ OUT_OF_LINE int run_tiles(LoopTile *tile, char *const *operands, const LoopArgs 
         for (i64 i = 0; i < count; i++) base[i] += strides[axis * count + i];
     }
 }
+
+#define run_tiles(tile, operands, loop, task) walk_tiles(tile, operands, loop, ITEMS((loop)->sizes), task)
+/* No two tasks share a total, so each sets its own before it adds to them. */
+#define start_totals(tile, operands, loop, task) walk_tiles(tile, operands, loop, ITEMS((loop)->total_sizes), task)
 
 OUT_OF_LINE int run_tiles_without(i64 bits, LoopTile *tile, char *const *operands, const LoopArgs *loop, i64 task) {
     const i64 mode = float_mode();
