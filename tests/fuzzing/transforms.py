@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import rabbet as rb
 from fuzzing.common import assert_equal, tensors
 from fuzzing.control import Plain, Transformed
+from rabbet import nn
 
 
 class Scope(NamedTuple):
@@ -32,6 +33,9 @@ def _leaf(dice):
         lambda s, x: x * s.weight[0],
         lambda s, x: x * rb.take(s.weight, x.argmax(1), 0),
         lambda s, x: s.outer,
+        lambda s, x: nn.gelu(x * s.outer),
+        lambda s, x: nn.layer_norm(x, s.weight[0], s.outer[0], epsilon=0.5),
+        lambda s, x: nn.batch_norm(x, *nn.moments(x, 0), s.weight[0], s.outer[0], epsilon=0.5),
         _tallied,
     )
 

@@ -82,6 +82,16 @@ class Fuser:
         cluster, (operand,) = self._join(_Cluster(target.shape, ops=1), [operand])
         self._store(cluster, operand, target)
 
+    def copy_on_the_way(self, source: View, target: View) -> None:
+        """In a loop of that shape that is still to run, so that this may overwrite `source`."""
+        cluster, _ = self._join(_Cluster(target.shape, ops=1), [source])
+        self._store(cluster, source, target)
+        hosts = [
+            other for other in self._open if other.shape == target.shape and other is not cluster
+        ]
+        if cluster.ops == 1 and source.is_contiguous:
+            self._merge(cluster, hosts[-1:])
+
     def view(self, operand: Fusible) -> View:
         """Where `operand` will be in memory. Call `complete` before reading it."""
         if isinstance(operand, View):
@@ -92,7 +102,7 @@ class Fuser:
         return operand.view
 
     def complete(self, view: View) -> View:
-        """Fuser whatever still has to write to `view`."""
+        """Schedule whatever still has to write to `view`."""
         self._close(self._writers.pop(view.buffer, ()))
         return view
 
@@ -139,48 +149,54 @@ class Fuser:
         ]
         self._open[cluster] = None
         producers = [x.cluster for x in operands if isinstance(x, Expression)]
+        cluster = self._merge(cluster, producers)
+        self._close(other for other in producers if other.find() is not cluster)
+
+        read: list[View] = []
+        operands = [
+            x
+            if isinstance(x, Expression) and x.cluster.find() is cluster
+            else self._import(x, cluster, read)
+            for x in operands
+        ]
         # Loops that read the same array save a pass over it by running as one.
-        siblings = [self._last_reader[x] for x in operands if x in self._last_reader]
-        for neighbour in (*producers, *siblings):
-            other = neighbour.find()
+        cluster = self._merge(
+            cluster, [self._last_reader[x] for x in read if x in self._last_reader]
+        )
+        self._last_reader.update((x, cluster) for x in read if x.size > 1 and not x.is_broadcast)
+        return cluster, operands
+
+    def _merge(self, cluster: _Cluster, neighbours: Iterable[_Cluster]) -> _Cluster:
+        for other in map(_Cluster.find, neighbours):
             if other is not cluster and other in self._open and cluster.can_absorb(other):
                 other.ops += cluster.ops
                 other.stores += cluster.stores
                 other.reduced_axes = other.reduced_axes or cluster.reduced_axes
                 del self._open[cluster]
                 cluster.merged_into = cluster = other
-        self._close(other for other in producers if other.find() is not cluster)
+        return cluster
 
-        operands = [
-            self._import(x, cluster)
-            if isinstance(x, Expression) and x.cluster.find() is not cluster
-            else x
-            for x in operands
-        ]
-        for x in operands:
-            if isinstance(x, View) and x.size > 1 and not x.is_broadcast:
-                self._last_reader[x] = cluster
-        return cluster, operands
+    def _import(self, x: Fusible, cluster: _Cluster, read: list[View], depth: int = 0) -> Fusible:
+        """A result of an earlier loop: computed again if that moves no more memory, else loaded.
 
-    def _import(self, expression: Expression, cluster: _Cluster, depth: int = 0) -> Fusible:
-        """A result of an earlier loop: computed again if that moves no more memory, else loaded."""
-        if (
-            expression.view is not None
-            or not expression.op.is_cheap
-            or depth == _MAX_RECOMPUTED_OPS
-        ):
-            return self.view(expression)
-        large = {x for x in expression.operands if isinstance(x, Expression) or not x.is_broadcast}
-        unstored = [x for x in large if isinstance(x, Expression) and x.view is None]
-        if len(large) > 1 or any(ITEMSIZE[x.dtype] > ITEMSIZE[expression.dtype] for x in unstored):
-            return self.view(expression)
-        imported = {
-            x: self._import(x, cluster, depth + 1) for x in large if isinstance(x, Expression)
-        }
-        operands = [imported[x] if isinstance(x, Expression) else x for x in expression.operands]
-        return Expression(
-            expression.op, expression.dtype, expression.shape, operands, cluster, expression.order
-        )
+        What has to be loaded is added to `read`.
+        """
+        if isinstance(x, View) or depth == _MAX_RECOMPUTED_OPS or not _is_worth_recomputing(x):
+            read.append(self.view(x))
+            return read[-1]
+        imported = {y: self._import(y, cluster, read, depth + 1) for y in dict.fromkeys(x.operands)}
+        operands = [imported[y] for y in x.operands]
+        return Expression(x.op, x.dtype, x.shape, operands, cluster, x.order)
+
+
+def _is_worth_recomputing(expression: Expression) -> bool:
+    if expression.view is not None or not expression.op.is_cheap:
+        return False
+    large = {x for x in expression.operands if isinstance(x, Expression) or not x.is_broadcast}
+    unstored = [x for x in large if isinstance(x, Expression) and x.view is None]
+    return len(large) <= 1 and all(
+        ITEMSIZE[x.dtype] <= ITEMSIZE[expression.dtype] for x in unstored
+    )
 
 
 def _as_loop(cluster: _Cluster) -> Loop:

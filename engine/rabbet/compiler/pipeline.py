@@ -16,6 +16,7 @@ from rabbet.compiler.placement import drop_idle_copies, place
 from rabbet.compiler.preparation import split_preparations, stable_state, worth_copying
 from rabbet.compiler.scheduling import schedule
 from rabbet.compiler.selection import select_kernels
+from rabbet.compiler.updates import update_early
 from rabbet.compiler.verifier.dataflow import verify_dataflow
 from rabbet.compiler.verifier.errors import VerificationError
 from rabbet.compiler.verifier.graphs import verify_graph
@@ -58,6 +59,7 @@ def compile_graph(
     plan = done(
         "prepare", split_preparations(plan, stable, copyable), *of_steps, _verify_preparations
     )
+    plan = done("update early", update_early(plan), *of_steps)
     plan = done("place", place(plan, device), *of_steps)
     plan = done("lay out", lay_out(plan), *of_steps)
     # The copies that go here are what shows the dataflow from one buffer to another in its place.

@@ -61,7 +61,11 @@ class _Scheduler:
         operand = self.operand(value)
         view = self.fuser.view(operand)
         if not view.is_whole_buffer or view.buffer in taken or view.buffer.constant is not None:
-            view = self._copy(operand, _fresh(value))
+            view = _fresh(value)
+            if isinstance(operand, View):
+                self.fuser.copy_on_the_way(operand, view)
+            else:
+                self.fuser.copy(operand, view)
         taken.add(view.buffer)
         return view
 

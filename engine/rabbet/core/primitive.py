@@ -155,9 +155,7 @@ class Primitive:
         if self.pullback:
             return self.pullback(wanted, grads, outputs, inputs, **params)
         return [
-            _sum_to(rule(grads[0], outputs[0], *inputs, **params), x)
-            if rule and is_wanted
-            else None
+            sum_to(rule(grads[0], outputs[0], *inputs, **params), x) if rule and is_wanted else None
             for rule, is_wanted, x in zip(self.gradients, wanted, inputs)
         ]
 
@@ -166,7 +164,7 @@ def are_tiny(values: Sequence[Tensor | Spec]) -> bool:
     return all(math.prod(value.shape) <= TINY for value in values)
 
 
-def _sum_to(grad: Tensor, x: Tensor) -> Tensor:
+def sum_to(grad: Tensor, x: Tensor) -> Tensor:
     """Undo the broadcasting of `x`."""
     if grad.shape == x.shape:
         return grad

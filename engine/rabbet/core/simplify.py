@@ -32,12 +32,18 @@ def merge_duplicates(graph: Graph) -> Graph:
             continue
         key = (node.primitive, inputs, *node.params.items())
         if key in computed and not isinstance(node.primitive, Collective):
-            replacements.update(zip(node.outputs, computed[key]))
+            replacements.update(zip(node.outputs, map(resolve, computed[key])))
             continue
         computed[key] = node.outputs
         params = node.params
         if node.subgraphs:
             params = {**params, "graphs": tuple(map(merge_duplicates, node.subgraphs))}
+        if "scanned" in params:  # Equal outputs of a scan need one stack.
+            stacks: dict[Value, Value] = {}
+            for item, stack in [*zip(params["graphs"][0].outputs, node.outputs)][
+                params["carried"] :
+            ]:
+                replacements[stack] = stacks.setdefault(item, stack)
         nodes.append(Node(node.primitive, inputs, params, node.outputs, node.layer))
     return Graph(graph.inputs, tuple(nodes), tuple(map(resolve, graph.outputs)))
 

@@ -1,15 +1,19 @@
 """Activations, and the softmax family."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
+from rabbet.core.context import context
+from rabbet.core.primitive import identity
 from rabbet.core.tensors import Tensor
 from rabbet.ops import elementwise as ops
 from rabbet.ops.arguments import Axes, check_axes
-from rabbet.ops.creation import cast, promote, tensor
+from rabbet.ops.creation import cast, ones_like, promote, tensor
 from rabbet.ops.elementwise import sigmoid
 from rabbet.ops.shapes import squeeze
 from rabbet.transforms.autodiff import stop_gradient, with_gradient
+from rabbet.transforms.tape import is_tracked, recording
 from rabbet_kernels.ir.dtypes import FLOATS, compute_dtype
 
 __all__ = ["gelu", "log_softmax", "logsumexp", "relu", "sigmoid", "softmax", "softplus", "widen"]
@@ -34,16 +38,31 @@ def softplus(x: Any) -> Tensor:
     return with_gradient([y], [x], lambda grad: [grad * sigmoid(x)])[0]
 
 
+def with_kept_slope(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """An element-wise function whose gradient keeps one array, its slope, instead of several."""
+    if not (is_tracked(x) or context.is_replayed):
+        return function(x)
+    source = identity(x)
+    with recording([source]) as tape:
+        y = function(source)
+    (slope,) = tape.gradients([(y, ones_like(y))], [source])
+    return with_gradient([y], [x], lambda grad: [grad * slope])[0]
+
+
+def _gelu(x: Tensor) -> Tensor:
+    return x * (0.5 * ops.erf(x * math.sqrt(0.5)) + 0.5)
+
+
+def _approximate_gelu(x: Tensor) -> Tensor:
+    return x * (0.5 * ops.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)) + 0.5)
+
+
 def gelu(x: Any, approximate: bool = False) -> Tensor:
     x, dtype = widen(x)
-    if approximate:
-        curve = ops.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
-    else:
-        curve = ops.erf(x * math.sqrt(0.5))
-    return cast(x * (0.5 * curve + 0.5), dtype)
+    return cast(with_kept_slope(_approximate_gelu if approximate else _gelu, x), dtype)
 
 
-def _peak(x: Tensor, axis: Axes) -> Tensor:
+def peak_of(x: Tensor, axis: Axes) -> Tensor:
     """What to subtract so that `exp` cannot overflow. It cancels out, so it needs no gradient."""
     x = stop_gradient(x)
     return x.max(axis, keepdims=True) if x.size else x.sum(axis, keepdims=True)
@@ -51,7 +70,7 @@ def _peak(x: Tensor, axis: Axes) -> Tensor:
 
 def softmax(x: Any, axis: Axes = -1) -> Tensor:
     x, dtype = widen(x)
-    powers = ops.exp(x - _peak(x, axis))
+    powers = ops.exp(x - peak_of(x, axis))
     y = powers / powers.sum(axis, keepdims=True)
 
     def rule(grad: Tensor) -> list[Tensor]:
@@ -62,7 +81,7 @@ def softmax(x: Any, axis: Axes = -1) -> Tensor:
 
 def log_softmax(x: Any, axis: Axes = -1) -> Tensor:
     x, dtype = widen(x)
-    shifted = x - _peak(x, axis)
+    shifted = x - peak_of(x, axis)
     y = shifted - ops.log(ops.exp(shifted).sum(axis, keepdims=True))
 
     def rule(grad: Tensor) -> list[Tensor]:
@@ -73,7 +92,7 @@ def log_softmax(x: Any, axis: Axes = -1) -> Tensor:
 
 def logsumexp(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
     x, dtype = widen(x)
-    peak = _peak(x, axis)
+    peak = peak_of(x, axis)
     peak = ops.where(ops.isfinite(peak), peak, 0)
     y = cast(peak + ops.log(ops.exp(x - peak).sum(axis, keepdims=True)), dtype)
     return y if keepdims else squeeze(y, check_axes("logsumexp", axis, x.shape))

@@ -4,13 +4,13 @@ from typing import Any
 
 from rabbet.core.errors import shape_error
 from rabbet.core.tensors import Tensor
-from rabbet.nn.activations import log_softmax, widen
+from rabbet.nn.activations import log_softmax, peak_of, widen
 from rabbet.ops.arguments import check_axis, replace_axis
 from rabbet.ops.creation import cast, promote, tensor
-from rabbet.ops.elementwise import exp, where
+from rabbet.ops.elementwise import exp, log, where
 from rabbet.ops.indexing import check_index, gather
 from rabbet.ops.reductions import positions_along
-from rabbet.ops.shapes import expand_dims
+from rabbet.ops.shapes import expand_dims, squeeze
 from rabbet.transforms.autodiff import with_gradient
 
 
@@ -54,11 +54,14 @@ def sparse_cross_entropy(logits: Any, labels: Any, axis: int = -1) -> Tensor:
     """The loss of each integer label. A label that is no class raises `BoundsError`."""
     logits, dtype = widen(logits)
     is_label = label_mask(labels, logits, axis)
-    log_probabilities = log_softmax(logits, axis)
-    loss = -where(is_label, log_probabilities, 0).sum(axis)
+    shifted = logits - peak_of(logits, axis)
+    # Neither sum waits for the other, so they take one pass.
+    chosen = where(is_label, shifted, 0).sum(axis, keepdims=True)
+    log_total = log(exp(shifted).sum(axis, keepdims=True))
+    loss = squeeze(log_total - chosen, axis)
 
     def rule(grad: Tensor) -> list[Tensor]:
-        return [expand_dims(grad, axis) * (exp(log_probabilities) - is_label)]
+        return [expand_dims(grad, axis) * (exp(shifted - log_total) - is_label)]
 
     return cast(with_gradient([loss], [logits], rule)[0], dtype)
 

@@ -10,11 +10,11 @@ from rabbet.core.errors import shape_error
 from rabbet.core.tensors import Tensor
 from rabbet.ops.creation import promote, tensor, zeros
 from rabbet.ops.elementwise import add, sigmoid, tanh, where
-from rabbet.ops.shapes import split, swapaxes, unstack
+from rabbet.ops.shapes import broadcast_to, split, swapaxes, unstack
 from rabbet.transforms.control.scan import scan
 
 Activation = Callable[[Tensor], Tensor]
-Recurrence = Callable[[Sequence[Tensor], Tensor], Sequence[Tensor]]
+Recurrence = Callable[..., Sequence[Tensor]]  # Takes the states, then an item of each sequence.
 
 
 def _operands(op: str, gates: int, x: Any, kernel: Any, recurrent_kernel: Any) -> list[Tensor]:
@@ -46,26 +46,26 @@ def _sums(a: Any, b: Tensor, gates: int) -> list[Tensor]:
 def _recur(
     op: str,
     cell: Recurrence,
-    projected: Tensor,
+    sequences: Sequence[Tensor],
     states: Sequence[Any],
     units: int,
     mask: Any,
     back: bool,
 ) -> tuple[Tensor, Sequence[Tensor]]:
-    """Run `cell` along the first axis of `projected`. Its first state is its output."""
-    steps, batch, _ = projected.shape
-    start = [_expect(op, "a state", x, (batch, units), projected.dtype) for x in states]
+    """Run `cell` along the first axis of `sequences`. Its first state is its output."""
+    steps, batch, _ = sequences[0].shape
+    start = [_expect(op, "a state", x, (batch, units), sequences[0].dtype) for x in states]
     if mask is not None:
         mask = _expect(op, "the mask", mask, (batch, steps), "bool").T[..., None]
 
-    def step(old: Sequence[Tensor], items: tuple[Tensor, Tensor | None]) -> tuple[Any, Tensor]:
-        x, is_real = items
-        new = cell(old, x)
+    def step(old: Sequence[Tensor], items: Sequence[Any]) -> tuple[Any, Tensor]:
+        *xs, is_real = items
+        new = cell(old, *xs)
         if is_real is not None:
             new = [where(is_real, a, b) for a, b in zip(new, old)]
         return new, new[0]
 
-    final, outputs = scan(step, start, (projected, mask), reverse=back)
+    final, outputs = scan(step, start, (*sequences, mask), reverse=back)
     return swapaxes(outputs, 0, 1), final
 
 
@@ -98,7 +98,7 @@ def lstm(
 
     projected = swapaxes(x, 0, 1) @ kernel + bias
     start, units = state or (None, None), len(recurrent)
-    outputs, (hidden, memory) = _recur("lstm", cell, projected, start, units, mask, reverse)
+    outputs, (hidden, memory) = _recur("lstm", cell, [projected], start, units, mask, reverse)
     return outputs, (hidden, memory)
 
 
@@ -123,13 +123,13 @@ def gru(
     x, kernel, recurrent = _operands("gru", 3, x, kernel, recurrent_kernel)
     units, width = recurrent.shape
     bias = _expect("gru", "the bias", bias, (2, width) if reset_after else (width,), x.dtype)
-    input_bias, recurrent_bias = unstack(bias) if reset_after else (bias, None)
+    input_bias, *recurrent_bias = unstack(bias) if reset_after else [bias]
     gate_kernel, candidate_kernel = split(recurrent, [2 * units, units], axis=1)
 
-    def cell(states: Sequence[Tensor], projected: Tensor) -> Sequence[Tensor]:
+    def cell(states: Sequence[Tensor], projected: Tensor, bias: Any = None) -> Sequence[Tensor]:
         (hidden,), (update, reset, candidate) = states, split(projected, 3, axis=1)
         if reset_after:
-            inner = _sums(recurrent_bias, hidden @ recurrent, 3)
+            inner = _sums(bias, hidden @ recurrent, 3)
         else:
             inner = split(hidden @ gate_kernel, 2, axis=1)
         update, reset = (
@@ -140,5 +140,7 @@ def gru(
         return [update * hidden + (1 - update) * activation(candidate + recalled)]
 
     projected = swapaxes(x, 0, 1) @ kernel + input_bias
-    outputs, (hidden,) = _recur("gru", cell, projected, [state], units, mask, reverse)
+    # As a sequence, the bias gets its gradient from one sum after the loop.
+    sequences = [projected, *(broadcast_to(b, projected.shape) for b in recurrent_bias)]
+    outputs, (hidden,) = _recur("gru", cell, sequences, [state], units, mask, reverse)
     return outputs, hidden

@@ -40,7 +40,9 @@ def _ordered_axes(loop: Loop) -> list[Shape]:
 
 def _cost(loop: Loop) -> int:
     """The work of an element, in units of a plain pass over memory."""
-    return 1 + sum(2 * (instruction.op in _SLOW_OPS) for instruction in loop.body)
+    streams = sum(not view.is_broadcast for view in (*loop.reads, *loop.writes))
+    slow = sum(instruction.op in _SLOW_OPS for instruction in loop.body)
+    return max((streams + len(loop.body) // 4) // 3, 1) + 2 * slow
 
 
 def _split(sizes: list[int], reduced: list[int], cost: int) -> tuple[int, int]:
@@ -60,7 +62,7 @@ def _split(sizes: list[int], reduced: list[int], cost: int) -> tuple[int, int]:
         chunk = max(per_task, ceil_div(_MIN_PARTIAL_ITEMS * sizes[axis], items))
     else:
         chunk, _ = divide_work(sizes[axis], cost * total // sizes[axis])
-    if 2 < (tasks := ceil_div(sizes[axis], chunk)) < 2 * _ENOUGH_TASKS and not in_parts:
+    if 2 < (tasks := ceil_div(sizes[axis], chunk)) < 2 * _ENOUGH_TASKS:
         chunk = ceil_div(sizes[axis], tasks - tasks % 2)  # An odd one out would leave cores idle.
     if axis == len(sizes) - 1:
         chunk = ceil_div(chunk, _ROW_GRANULE) * _ROW_GRANULE

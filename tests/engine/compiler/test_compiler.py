@@ -6,8 +6,9 @@ from helpers import assert_close, normal
 from rabbet import nn
 from rabbet.compiler.passes.pool_first import pool_first
 from rabbet.compiler.pipeline import compile_graph, explain
+from rabbet.compiler.scheduling import schedule
 from rabbet_kernels.cpu.device import CpuDevice
-from rabbet_kernels.ir.plan import walk
+from rabbet_kernels.ir.plan import Loop, walk
 
 
 def plan_of(function, *args, updates=0):
@@ -48,6 +49,70 @@ def test_the_arena_reuses_memory():
 
     x = normal(64, 32)
     assert plan_of(function, x, normal(32, 32)).arena.nbytes == 2 * x.nbytes
+
+
+def test_a_gradient_is_applied_before_the_next_is_made():
+    starts = [normal(64, 64, seed=i) / 8 for i in range(6)]
+    weights, rate, x = [*map(rabbet.Variable, starts)], rabbet.Variable(0.25), normal(2, 64)
+
+    def loss(weights, x):
+        for weight in weights:
+            x = rabbet.tanh(x @ weight)
+        return x.sum()
+
+    def step(x):
+        for weight, grad in zip(weights, rabbet.grad(loss)(weights, x)):
+            weight.assign_sub(grad * rabbet.sqrt(rate))
+
+    graph = rabbet.jit(step).graph(x)
+    assert compile_graph(graph, 7, 6, CpuDevice()).arena.nbytes < 3 * starts[0].nbytes
+    rabbet.jit(step)(x)
+    expected = [w - 0.5 * g.numpy() for w, g in zip(starts, rabbet.grad(loss)(starts, x))]
+    assert_close([weight.value for weight in weights], expected)
+
+
+@pytest.mark.parametrize("approximate", [False, True])
+def test_gelu_keeps_its_result_and_its_slope(approximate):
+    def loss(x, w):
+        for _ in range(8):
+            x = nn.gelu(x @ w, approximate)
+        return x.sum()
+
+    x = normal(2000, 16)
+    assert plan_of(rabbet.grad(loss, 1), x, normal(16, 16)).arena.nbytes < 18 * x.nbytes
+
+
+@pytest.mark.parametrize("norm", [nn.layer_norm, nn.rms_norm])
+def test_the_gradient_of_a_norm_takes_two_passes(norm):
+    def passes(function):
+        graph = rabbet.jit(function).graph(normal(50, 24), normal(24), normal(50, 24))
+        steps = schedule(graph, 0, 0, CpuDevice()).steps
+        return sum(isinstance(step, Loop) and step.shape == (50, 24) for step in steps)
+
+    def loss(x, scale, upstream):
+        return (norm(x, scale) * upstream).sum()
+
+    statistics = 2 if norm is nn.layer_norm else 1
+    assert passes(rabbet.grad(loss, (0, 1))) == statistics + 2
+
+
+def test_an_lstm_step_is_a_product_and_a_loop_each_way():
+    def loss(x, kernel, recurrent):
+        return nn.lstm(x, kernel, recurrent)[0].sum()
+
+    plan = plan_of(rabbet.grad(loss, (1, 2)), normal(3, 5, 7), normal(7, 64), normal(16, 64))
+    assert [len(step.body) for step in plan.steps if step.blocks] == [2, 2]
+
+
+def test_equal_outputs_of_a_scan_share_a_stack(executor):
+    def function(xs):
+        return rabbet.scan(lambda c, x: (c + x, (c * x, c - x, c * x)), xs[0], xs)[1]
+
+    xs = normal(5, 3)
+    carries = xs[0] + np.cumsum(xs, 0) - xs
+    assert_close(rabbet.jit(function)(xs), (carries * xs, carries - xs, carries * xs))
+    (scan,) = (node for node in rabbet.jit(function).graph(xs).nodes if node.subgraphs)
+    assert len(scan.outputs) == 3  # The carry, and two stacks.
 
 
 def test_kernels_do_not_depend_on_sizes():
@@ -130,7 +195,7 @@ def test_every_stage_prints_and_does_so_the_same_each_time():
     assert texts == explain(graph, 0, 0, CpuDevice())
     assert list(texts) == [
         *("trace", "rewrite", "schedule", "find epilogues", "select kernels", "hoist", "prepare"),
-        *("place", "lay out", "drop idle copies"),
+        *("update early", "place", "lay out", "drop idle copies"),
     ]
     assert texts["schedule"].splitlines()[4:11] == [
         "        cursor0 moves along input0: float32[3, 2, 8]",

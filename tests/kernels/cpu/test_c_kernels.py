@@ -188,6 +188,28 @@ def test_vector_functions_are_within_four_ulp(name, oracle):
         np.testing.assert_allclose(actual, expected, rtol=4 * 2.0**-24, atol=1.2e-38)
 
 
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_sines_are_within_one_ulp_at_any_size(name):
+    zeros = np.geomspace(1, 1e7, 20_000).round() * np.pi / 2
+    sizes = np.concatenate([np.geomspace(1e-30, 3e38, 20_001), np.linspace(0, 99, 60_000), zeros])
+    x = np.concatenate([sizes, -sizes, [np.inf, -np.inf, np.nan]]).astype("float32")
+    np.random.default_rng(0).shuffle(x)  # Large and small share vectors.
+    with np.errstate(invalid="ignore"):
+        expected = getattr(np, name)(x.astype("float64"))
+    actual = on_c(getattr(rabbet, name), x).numpy()
+    np.testing.assert_allclose(actual, expected, rtol=2.0**-23, atol=0)
+    np.testing.assert_array_equal(np.signbit(actual[x == 0]), np.signbit(expected[x == 0]))
+
+
+@pytest.mark.parametrize("axis", [0, 1, None])
+def test_a_nan_anywhere_reaches_the_extremes(axis):
+    x = normal(700, 37)
+    x[np.arange(0, 36, 2) * 19, np.arange(0, 36, 2)] = np.nan
+    x[1], x[:, 1] = -np.inf, np.inf
+    for actual, expected in zip(on_c(lambda x: (x.max(axis), x.min(axis)), x), (x.max, x.min)):
+        np.testing.assert_array_equal(actual, expected(axis))
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 def test_half_precision_conversions_are_exact(dtype):
     halves = np.arange(2**16, dtype="uint16").view(NUMPY[dtype])

@@ -5,7 +5,7 @@ from typing import Any
 import rabbet
 from keras_rabbet.src.base.conversion import canonical, floating, with_room_to_square
 from rabbet import Tensor, nn, where
-from rabbet.nn.activations import widen
+from rabbet.nn.activations import widen, with_kept_slope
 from rabbet.ops.reductions import positions_along
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -61,7 +61,7 @@ def sparse_sigmoid(x: Any) -> Tensor:
 
 def silu(x: Any) -> Tensor:
     x = floating(x)
-    return x * nn.sigmoid(x)
+    return with_kept_slope(lambda x: x * nn.sigmoid(x), x)
 
 
 def hard_silu(x: Any) -> Tensor:

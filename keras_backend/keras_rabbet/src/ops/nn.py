@@ -23,6 +23,8 @@ from rabbet.core.errors import shape_error
 from rabbet.nn import ctc
 from rabbet.nn.activations import widen
 from rabbet.nn.labels import label_mask
+from rabbet.nn.norms import standardize
+from rabbet.ops.arguments import check_axes
 
 
 def _window(strides: Any, padding: Any, data_format: Any) -> dict[str, Any]:
@@ -217,6 +219,33 @@ def batch_normalization(
     epsilon: float = 1e-3,
 ) -> Tensor:
     return nn.batch_norm(floating(x), mean, variance, scale, offset, axis=axis, epsilon=epsilon)
+
+
+def layer_normalization(
+    x: Any, gamma: Any = None, beta: Any = None, axis: Any = -1, epsilon: Any = None
+) -> Tensor:
+    x = floating(x)
+    axes = check_axes("layer_normalization", axis, x.shape)
+    shape = [size if i in axes else 1 for i, size in enumerate(x.shape)]
+
+    def fitted(parameter: Any) -> Tensor | None:
+        if parameter is None:
+            return None
+        parameter = convert_to_tensor(parameter, x.dtype)
+        broadcasts = parameter.ndim == x.ndim or axes == (x.ndim - 1,)
+        return parameter if broadcasts else parameter.reshape(shape)
+
+    epsilon = config.epsilon() if epsilon is None else epsilon
+    return standardize(x, axes, epsilon, fitted(gamma), fitted(beta))
+
+
+def rms_normalization(x: Any, scale: Any = None, axis: Any = -1, epsilon: Any = None) -> Tensor:
+    x = floating(x)
+    x = x if x.ndim else x[None]
+    axes = check_axes("rms_normalization", axis, x.shape)
+    scale = None if scale is None else convert_to_tensor(scale, x.dtype)
+    epsilon = config.epsilon() if epsilon is None else epsilon
+    return standardize(x, axes, epsilon, scale, is_centred=False)
 
 
 def dot_product_attention(
