@@ -10,6 +10,7 @@ from rabbet.compiler.hoisting import hoist
 from rabbet.compiler.passes.attention import fuse_attention
 from rabbet.compiler.passes.carries import split_carries
 from rabbet.compiler.passes.decomposition import decompose_for_device
+from rabbet.compiler.passes.padding import fold_padding
 from rabbet.compiler.passes.pool_first import pool_first
 from rabbet.compiler.passes.sparse_rows import update_used_rows
 from rabbet.compiler.placement import drop_idle_copies, place
@@ -75,6 +76,7 @@ def _verify_preparations(plan: Plan) -> None:
 def rewrite_graph(graph: Graph, updates: int, device: Device) -> Graph:
     graph = fuse_attention(graph, device)
     graph = split_carries(graph)
+    graph = fold_padding(graph)
     graph = pool_first(graph)
     graph = update_used_rows(graph, updates)
     return decompose_for_device(graph, device)

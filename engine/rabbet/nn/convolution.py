@@ -61,27 +61,27 @@ conv_primitive: Primitive = Primitive(
     "conv",
     _conv_shape,
     [
-        lambda g, y, x, kernel, **params: _input_grad(g, kernel, **params),
-        lambda g, y, x, kernel, **params: _kernel_grad(x, g, **params),
+        lambda g, y, x, kernel, **params: conv_input_grad(g, kernel, **params),
+        lambda g, y, x, kernel, **params: conv_kernel_grad(x, g, **params),
     ],
     batching=_batch_with_one_kernel,
     flops=lambda y, x, kernel, **_: _flops(y, kernel),
 )
-_input_grad: Primitive = Primitive(
+conv_input_grad: Primitive = Primitive(
     "conv_input_grad",
     _input_grad_shape,
     [
         lambda g, dx, dy, kernel, **params: conv_primitive(g, kernel, **params),
-        lambda g, dx, dy, kernel, **params: _kernel_grad(g, dy, **params),
+        lambda g, dx, dy, kernel, **params: conv_kernel_grad(g, dy, **params),
     ],
     batching=_batch_with_one_kernel,
     flops=lambda dx, dy, kernel, **_: _flops(dy, kernel),
 )
-_kernel_grad: Primitive = Primitive(
+conv_kernel_grad: Primitive = Primitive(
     "conv_kernel_grad",
     _kernel_grad_shape,
     [
-        lambda g, dk, x, dy, **params: _input_grad(dy, g, **params),
+        lambda g, dk, x, dy, **params: conv_input_grad(dy, g, **params),
         lambda g, dk, x, dy, **params: conv_primitive(x, g, **params),
     ],
     flops=lambda dk, x, dy, **_: _flops(dy, dk),
@@ -179,4 +179,4 @@ def conv_transpose(
         raise shape_error(op, f"{problem}, which must be less than the strides {steps}.")
 
     window = resolve_window(op, tuple(sizes), kernel.shape[:-2], steps, gaps, pads)
-    return from_channels_last(_input_grad(x, kernel, window=window, groups=1), data_format)
+    return from_channels_last(conv_input_grad(x, kernel, window=window, groups=1), data_format)
