@@ -11,7 +11,7 @@ from rabbet_kernels.cpu.convolution import Phase, phases
 from rabbet_kernels.cpu.launch import Partition, divide_evenly, divide_work
 from rabbet_kernels.cpu.library import Library
 from rabbet_kernels.cpu.target import Target
-from rabbet_kernels.ir.dtypes import LONG_SUM
+from rabbet_kernels.ir.dtypes import ITEMSIZE, LONG_SUM
 from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Call, Step
 from rabbet_kernels.ir.window import Window, in_three_dimensions, tap_count
@@ -58,15 +58,29 @@ class DepthwiseArgs(Struct):
     source_per_tap: int
 
 
-LIBRARY = Library(
-    ("depthwise.c",),
-    {"depthwise": DepthwiseArgs, "depthwise_kernel_grad": DepthwiseArgs},
-    {"MAX_TAPS": _MAX_TAPS},
-)
+_KERNELS = {"depthwise": DepthwiseArgs, "depthwise_kernel_grad": DepthwiseArgs}
+_RUNS = Library(("depthwise.c", "depthwise_runs.c"), _KERNELS, {"MAX_TAPS": _MAX_TAPS})
+# By width and stride. Each is compiled apart, since a model needs only one or two.
+_STRIPS = {
+    (width, stride): Library(
+        ("depthwise.c", "depthwise_strips.c"), _KERNELS, {"WIDTH": width, "STRIDE": stride}
+    )
+    for width, stride in ((3, 1), (3, 2), (5, 1), (5, 2), (7, 1))
+}
 
 
 def suits(call: Call) -> bool:
     return is_depthwise(call) and tap_count(call.params["window"]) <= _MAX_TAPS
+
+
+def _library(target: Target, pixels: View, window: Window) -> Library:
+    span, fills_a_vector = (
+        window[-1],
+        pixels.shape[-1] * ITEMSIZE[pixels.dtype] >= target.vector_bytes,
+    )
+    if fills_a_vector and span.dilation == 1 and span.low < span.size:
+        return _STRIPS.get((span.size, span.stride), _RUNS)
+    return _RUNS
 
 
 def _runs(phase: Phase, channels: int) -> Iterator[DepthwiseRun]:
@@ -132,7 +146,10 @@ def _to_pixels(target: Target, call: Call, is_backward: bool) -> list[Step]:
     reads, (out,), window = contiguous(call.reads, steps), call.writes, call.params["window"]
     chunk, tasks = _divide_rows(out, window)
     args = _arguments(out, window, chunk, is_backward)
-    return [*steps, LIBRARY.launch(target, "depthwise", out.dtype, reads, (out,), args, tasks)]
+    launch = _library(target, out, window).launch(
+        target, "depthwise", out.dtype, reads, (out,), args, tasks, result_columns=out.shape[-1]
+    )
+    return [*steps, launch]
 
 
 def conv(target: Target, call: Call) -> list[Step]:
@@ -151,7 +168,7 @@ def conv_kernel_grad(target: Target, call: Call) -> list[Step]:
     chunk, tasks = divide_evenly(math.prod(grad.shape[:-2]), most)
     partials = View.fresh((2 * tasks, *dk.shape), dk.dtype)
     args = _arguments(grad, window, chunk, is_backward=False)
-    launch = LIBRARY.launch(
+    launch = _library(target, grad, window).launch(
         target, "depthwise_kernel_grad", dk.dtype, (x, grad), (partials,), args, tasks
     )
     return [*steps, launch, combine_partials(partials, dk)]

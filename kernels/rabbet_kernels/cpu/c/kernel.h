@@ -30,7 +30,7 @@ typedef int Kernel(char *const *operands, const i64 *args, i64 task, void *scrat
 #ifdef __clang__
 #define UNROLL _Pragma("clang loop unroll(full)")
 #else
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 32")
 #endif
 
 INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }

@@ -13,3 +13,7 @@ INLINE void store_vector(T *p, i64 tail, Vector x) {
     if (tail) store_tail(p, tail, x);
     else *(Vector *)p = x;
 }
+
+/* The last vector of a row overlaps the one before it, and so stays within the row. */
+#define EACH_VECTOR(c, length) \
+    for (i64 next = 0, c; c = least(next, (length) - LANES), next < (length); next += LANES)

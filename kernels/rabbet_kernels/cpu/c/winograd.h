@@ -32,10 +32,6 @@ INLINE Marks outliers(Vector x) {
     return (Marks)(((Bits)x + ((129 - OUTLIER_EXPONENT) << 23)) ^ (Bits)x);
 }
 
-/* The last vector of a row overlaps the one before it, and so stays within the row. */
-#define EACH_VECTOR(c, length) \
-    for (i64 next = 0, c; c = least(next, (length) - LANES), next < (length); next += LANES)
-
 /* Transformed weights, and their gradients, are laid out as (panel, plane, channel, filter). */
 INLINE i64 weight_plane(const WinogradGeometry *s) { return s->weight_rows * s->panel_width; }
 /* The odd vector keeps the 16 planes from all falling into one set of the cache. */
