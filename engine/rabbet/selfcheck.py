@@ -84,6 +84,12 @@ def _wide_windows(x: Tensor, kernel: Tensor) -> list[Tensor]:
     return [nn.conv(x * scale, taps, padding="same") / scale for x, taps, scale in cases]
 
 
+def _strips(x: Tensor, kernel: Tensor) -> list[Tensor]:
+    """Each width and stride that depthwise convolution has a kernel for, behind a border."""
+    x, cases = rb.pad(x, [(0, 0), (1, 0), (2, 3), (0, 0)]), [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1)]
+    return [nn.depthwise_conv(x, kernel[:, :width], strides=stride) for width, stride in cases]
+
+
 def _uneven_products(few: Tensor, many: Tensor) -> list[Tensor]:
     """Few rows in either layout, few columns, and a matrix that is packed ahead of a loop."""
     wide, square = few @ many.T, many[: many.shape[1]]
@@ -190,6 +196,7 @@ PROBES = {
         )
     },
     "3 x 3 convolution of many channels": Probe(_wide_windows, [(3, 11, 12, 17), (3, 3, 17, 19)]),
+    "depthwise convolution of many channels": Probe(_strips, [(2, 6, 19, 21), (3, 7, 21, 1)]),
     "few rows, few columns and packing": Probe(
         _uneven_products, [(3, 131), (4099, 131)], derivatives=0
     ),

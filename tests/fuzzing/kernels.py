@@ -48,6 +48,26 @@ def _three_by_three(dice):
     return functools.partial(nn.conv, padding=padding), image, (3, 3, channels, filters)
 
 
+def _depthwise_strips(dice):
+    (width, stride), channels = dice.pick((3, 1), (3, 2), (5, 1), (5, 2), (7, 1)), dice.pick(16, 21)
+    height, pads = dice.randint(1, 3), [(dice.randrange(3), dice.randrange(3)), (width // 2, width)]
+    image = (dice.randint(1, 2), dice.randint(3, 6), dice.randint(1, 20), channels)
+    options = {"strides": (dice.randint(1, 2), stride), "padding": dice.pick("same", "same", pads)}
+    return functools.partial(nn.depthwise_conv, **options), image, (height, width, channels, 1)
+
+
+def _padded(dice):
+    """The compiler folds the border into the window."""
+    op, image, *kernel = dice.pick(_convolution, _three_by_three, _depthwise_strips, _pooling)(dice)
+    border = [(dice.randrange(4), dice.randrange(3)) for _ in image[1:-1]]
+    before = (lambda x: x) if kernel or dice.chance(0.3) else nn.relu
+
+    def padded(x, *kernel):
+        return op(rb.pad(before(x), [(0, 0), *border, (0, 0)]), *kernel)
+
+    return op if op.func is nn.conv_transpose else padded, image, *kernel
+
+
 def _pooling(dice):
     image, size, options = _geometry(dice, dice.pick(1, 3, 16, 19))
     return functools.partial(dice.pick(nn.max_pool, nn.average_pool), size=size, **options), image
@@ -103,6 +123,7 @@ def _check_random_bits(dice):
 
 def _check_op(dice):
     kinds = [_convolution, _product, _along_an_axis] * 2 + [_pooling, _three_by_three]
+    kinds += [_depthwise_strips, _padded]
     op, *shapes = dice.pick(*kinds, *kinds, _pooled_convolution)(dice)
     dtype = dice.pick("float32", "float32", "float32", "float64")
     arrays, views = map(list, zip(*(disguised(dice, shape, dtype, most=1) for shape in shapes)))

@@ -128,6 +128,14 @@ def test_products_with_few_columns_in_batches(dtype):
         ((2, 4, 3, 7), (7, 7), 2, {"padding": "same"}),
         ((2, 431, 18), (9,), 1, {"strides": 2, "dilation": 3, "padding": [(24, 0)]}),
         ((1, 5, 6, 7, 9), (2, 3, 3), 1, {"strides": (2, 1, 2), "padding": "same"}),
+        # These take strips.
+        ((2, 9, 19, 17), (3, 3), 1, {"strides": 2, "padding": "same"}),
+        ((2, 8, 18, 32), (3, 3), 1, {"strides": 2, "padding": [(4, 0), (2, 6)]}),
+        ((2, 6, 21, 23), (5, 5), 1, {"padding": "same"}),
+        ((2, 7, 34, 16), (2, 5), 1, {"strides": (3, 2), "padding": [(0, 0), (3, 0)]}),
+        ((2, 3, 2, 19), (7, 7), 1, {"padding": "same"}),
+        ((1, 9001, 18), (3,), 1, {}),
+        ((1, 4, 5, 9, 20), (2, 3, 3), 1, {"strides": (2, 1, 2), "padding": "same"}),
     ],
 )
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
