@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from rabbet_kernels.common.expansion import ceil_div, contiguous
 from rabbet_kernels.common.structs import Struct
-from rabbet_kernels.cpu.launch import divide_evenly
+from rabbet_kernels.cpu.launch import Partition, divide_evenly
 from rabbet_kernels.cpu.library import Library
 from rabbet_kernels.cpu.products import TILE_ROWS
 from rabbet_kernels.cpu.target import Target
@@ -16,10 +16,11 @@ from rabbet_kernels.ir.plan import Call, Step
 _CHANNELS = range(16, 1025)
 _MAX_CHANNELS_TO_CORRELATE = 256  # Past this, blocks are too short to repay loading their sums.
 _MIN_TILES = 96  # Fewer do not repay transforming the kernel.
+_MIN_TILES_IF_PREPARED = 16  # Fewer do not repay reading 16 planes of weights in place of 9.
 # Up to so many channels, so many tiles a block. Its 16 planes should stay in the L2 cache.
-_BLOCKS = ((64, 48), (256, 24), (512, 18), (1024, 6))
+_BLOCKS = ((64, 48), (256, 28), (512, 18), (1024, 6))
 _PLANES = 16
-_TASKS_PER_THREAD = 8
+_TASKS_PER_THREAD, _TASK_PRODUCTS = 8, 1 << 17
 _MAX_PARTS, _MAX_PARTIAL_ELEMENTS, _COLUMNS_PER_TASK = 16, 1 << 19, 64
 
 
@@ -48,7 +49,8 @@ class WinogradGeometry(Struct):
 
 class WinogradConvolveArgs(Struct):
     geometry: WinogradGeometry
-    tiles_per_task: int
+    tiles: Partition
+    panels: Partition
     # Of the kernel, whose filters are contiguous.
     row_stride: int
     column_stride: int
@@ -74,8 +76,8 @@ LIBRARY = Library(
 )
 
 
-def _tiles(y: View) -> tuple[int, int]:
-    return ceil_div(y.shape[1], 2), ceil_div(y.shape[2], 2)
+def _tiles(y: Shape) -> tuple[int, int]:
+    return ceil_div(y[1], 2), ceil_div(y[2], 2)
 
 
 def suits(call: Call) -> bool:
@@ -85,31 +87,32 @@ def suits(call: Call) -> bool:
     is_correlation = call.op == "conv_kernel_grad"
     channels, filters = (out if is_correlation else second).shape[-2:]
     y = second if is_correlation else out
-    down, across = _tiles(y)
+    down, across = _tiles(y.shape)
+    is_prepared = 1 in call.invariant and not is_correlation
     return (
         (first.dtype, call.params["groups"]) == ("float32", 1)
         and channels in _CHANNELS
         and filters in _CHANNELS
         and not (is_correlation and channels > _MAX_CHANNELS_TO_CORRELATE)
-        and y.shape[0] * down * across >= _MIN_TILES
+        and y.shape[0] * down * across >= (_MIN_TILES_IF_PREPARED if is_prepared else _MIN_TILES)
         # Tiles that hang over the edge of a tiny image waste what the others save.
         and _PLANES * down * across < 0.8 * 9 * y.shape[1] * y.shape[2]
     )
 
 
-def _geometry(target: Target, x: View, y: View, pads: list[int]) -> WinogradGeometry:
-    (top, left), (down, across), channels, filters = pads, _tiles(y), x.shape[3], y.shape[3]
+def _geometry(target: Target, x: Shape, y: Shape, pads: list[int]) -> WinogradGeometry:
+    (top, left), (down, across), channels, filters = pads, _tiles(y), x[3], y[3]
     widest = target.tile_vectors * target.vector_bytes // ITEMSIZE["float32"]
     # A panel wider than the filters would use only some of the cache's sets.
     panel_width = min(widest, 1 << (filters - 1).bit_length())
     return WinogradGeometry(
-        x=ImageShape(*x.shape[1:]),
-        y=ImageShape(*y.shape[1:]),
+        x=ImageShape(*x[1:]),
+        y=ImageShape(*y[1:]),
         top=top,
         left=left,
         down=down,
         across=across,
-        tiles=y.shape[0] * down * across,
+        tiles=y[0] * down * across,
         per_block=next(tiles for most, tiles in _BLOCKS if channels <= most),
         panel_width=panel_width,
         panels=ceil_div(filters, panel_width),
@@ -121,31 +124,52 @@ def _transformed_kernel_shape(geometry: WinogradGeometry) -> Shape:
     return geometry.panels, _PLANES, geometry.weight_rows, geometry.panel_width
 
 
+def _convolve_args(
+    target: Target, geometry: WinogradGeometry, kernel: View
+) -> WinogradConvolveArgs:
+    """Gives each thread as many tasks, in blocks of one size. Neither affects a sum."""
+    tiles, (channels, filters) = geometry.tiles, kernel.shape[2:]
+    blocks = ceil_div(tiles, geometry.per_block)
+    threads = min(target.threads, ceil_div(tiles * _PLANES * channels * filters, _TASK_PRODUCTS))
+    # With fewer blocks than threads, each reads only some of the weights. A last vector that
+    # overlaps another panel would write to another task's results.
+    is_aligned = filters * ITEMSIZE["float32"] % target.vector_bytes == 0
+    panels = divide_evenly(geometry.panels, max(threads // blocks, 1) if is_aligned else 1)
+    sharers = ceil_div(threads, panels.pieces)
+    shares = divide_evenly(tiles, sharers * min(ceil_div(blocks, sharers), _TASKS_PER_THREAD))
+    geometry.per_block = divide_evenly(shares.size, ceil_div(shares.size, geometry.per_block)).size
+    return WinogradConvolveArgs(
+        geometry=geometry,
+        tiles=shares,
+        panels=panels,
+        row_stride=kernel.strides[0],
+        column_stride=kernel.strides[1],
+        channel_stride=kernel.strides[2],
+    )
+
+
+def _transform(target: Target, kernel: View) -> Step:
+    """It is the same for every image and batch, so their traces can share what it writes."""
+    x, y = ((1, 1, 1, channels) for channels in kernel.shape[2:])
+    geometry = _geometry(target, x, y, [1, 1])
+    is_uneven = View.fresh((geometry.panels,), "int32")
+    writes = View.fresh(_transformed_kernel_shape(geometry), kernel.dtype), is_uneven
+    args, name = _convolve_args(target, geometry, kernel), "winograd_transform_kernel"
+    return LIBRARY.launch(target, name, kernel.dtype, (kernel,), writes, args, geometry.panels)
+
+
 def _convolve(target: Target, x: View, kernel: View, y: View, pads: list[int]) -> list[Step]:
     steps: list[Step] = []
     (x,) = contiguous([x], steps)
     if kernel.strides[-1] != 1:
         (kernel,) = contiguous([kernel], steps)
-    geometry = _geometry(target, x, y, pads)
-    panels, tiles = geometry.panels, geometry.tiles
-    is_uneven = View.fresh((panels,), "int32")
-    prepared = View.fresh(_transformed_kernel_shape(geometry), y.dtype), is_uneven
-    per_task, tasks = divide_evenly(tiles, _TASKS_PER_THREAD * target.threads, geometry.per_block)
-    args = WinogradConvolveArgs(
-        geometry=geometry,
-        tiles_per_task=per_task,
-        row_stride=kernel.strides[0],
-        column_stride=kernel.strides[1],
-        channel_stride=kernel.strides[2],
+    transform = _transform(target, kernel)
+    args = _convolve_args(target, _geometry(target, x.shape, y.shape, pads), kernel)
+    reads, tasks = (x, kernel, *transform.writes), args.tiles.pieces * args.panels.pieces
+    launch = LIBRARY.launch(
+        target, "winograd_convolve", y.dtype, reads, (y,), args, tasks, result_columns=y.shape[-1]
     )
-    reads = x, kernel, *prepared
-    return [
-        *steps,
-        LIBRARY.launch(
-            target, "winograd_transform_kernel", y.dtype, (kernel,), prepared, args, panels
-        ),
-        LIBRARY.launch(target, "winograd_convolve", y.dtype, reads, (y,), args, tasks),
-    ]
+    return [*steps, transform, launch]
 
 
 def conv(target: Target, call: Call) -> list[Step]:
@@ -163,7 +187,7 @@ def conv_input_grad(target: Target, call: Call) -> list[Step]:
 def conv_kernel_grad(target: Target, call: Call) -> list[Step]:
     steps: list[Step] = []
     (x, grad), (out,) = contiguous(call.reads, steps), call.writes
-    geometry = _geometry(target, x, grad, [span.low for span in call.params["window"]])
+    geometry = _geometry(target, x.shape, grad.shape, [s.low for s in call.params["window"]])
     # As in every sum, the parts follow from the shape alone.
     most = min(_MAX_PARTIAL_ELEMENTS // (2 * out.size), geometry.tiles // _MIN_TILES, _MAX_PARTS)
     per_part = ceil_div(geometry.tiles, 1 << max(most, 1).bit_length() - 1)

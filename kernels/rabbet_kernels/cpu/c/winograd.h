@@ -119,6 +119,13 @@ INLINE int multiply_plane_rows(const PlaneProduct *p, i64 first, const int rows,
     return rows;
 }
 
+/* Takes 4, 5 or 6 of the rows that are left, so that the last tile seldom has any to spare. */
+INLINE int multiply_some_rows(const PlaneProduct *p, i64 first, i64 left, const int vectors) {
+    if (left <= 4 || left == 7 || left == 8) return multiply_plane_rows(p, first, 4, vectors, p->row_stride);
+    if (left == 5 || left == 9 || left == 10 || left == 13) return multiply_plane_rows(p, first, 5, vectors, p->row_stride);
+    return multiply_plane_rows(p, first, TILE_ROWS, vectors, p->row_stride);
+}
+
 /* Rows are rounded up to a tile of the microkernel, and vectors to a power of two. Both have room. */
 OUT_OF_LINE void multiply_plane(const PlaneProduct *p, i64 rows, int vectors) {
     const i64 stride = p->row_stride;
@@ -130,9 +137,8 @@ OUT_OF_LINE void multiply_plane(const PlaneProduct *p, i64 rows, int vectors) {
         else if (is_tall && stride == LANES) i += multiply_plane_rows(p, i, MAX_TILE_ROWS, 1, LANES);
         else if (vectors == 1 && rows - i > TILE_ROWS) i += multiply_plane_rows(p, i, 2 * TILE_ROWS, 1, stride);
         else if (vectors == 1) i += multiply_plane_rows(p, i, TILE_ROWS, 1, stride);
-        else if (vectors == 2 && rows - i <= 4) i += multiply_plane_rows(p, i, 4, 2, stride);
-        else if (vectors == 2 || TILE_VECTORS == 2) i += multiply_plane_rows(p, i, TILE_ROWS, 2, stride);
-        else i += multiply_plane_rows(p, i, TILE_ROWS, TILE_VECTORS, stride);
+        else if (vectors == 2 || TILE_VECTORS == 2) i += multiply_some_rows(p, i, rows - i, 2);
+        else i += multiply_some_rows(p, i, rows - i, TILE_VECTORS);
     }
 }
 

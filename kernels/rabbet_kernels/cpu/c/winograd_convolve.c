@@ -1,4 +1,5 @@
 /* Winograd's convolution. With the kernel turned round, it is also the input's gradient. */
+#include "epilogue.h"
 #include "winograd.h"
 
 #define TINY_TAP 0x1p-13f   /* As a share of the nine together. */
@@ -63,21 +64,29 @@ OUT_OF_LINE void restore_outputs(const WinogradGeometry *s, T *y, i64 first, i64
     }
 }
 
-/* Overwrites the `chosen` tiles of a block, by a product for each tap. */
+typedef struct { i64 first, end; } Panels;
+
+INLINE i64 filters_in(const WinogradGeometry *s, Panels panels) {
+    return least(panels.end * s->panel_width, s->y.channels) - panels.first * s->panel_width;
+}
+
+/* Overwrites some panels of the `chosen` tiles of a block, by a product for each tap. */
 OUT_OF_LINE void convolve_directly(const WinogradConvolveArgs *args, T *x, const T *kernel, T *y, i64 first,
-                                   i64 chosen, T *scratch) {
+                                   i64 chosen, Panels panels, T *scratch) {
     const WinogradGeometry *s = &args->geometry;
     const i64 channels = s->x.channels, width = s->panel_width;
     T *weights = scratch, *products = weights + channels * width, *inputs = products + 4 * tile_plane(s, width);
     Corner at = corner_of(s, first);
-    for (i64 rest = chosen; rest; rest >>= 1, next_corner(s, &at))
-        for (i64 row = at.row; rest & 1 && row < least(at.row + 2, s->y.height); row++)
-            __builtin_memset(y + ((at.image * s->y.height + row) * s->y.width + at.column) * s->y.channels, 0,
-                             least(2, s->y.width - at.column) * s->y.channels * sizeof(T));
+    for (i64 rest = chosen; rest; rest >>= 1, next_corner(s, &at)) {
+        T *pixels[4];
+        find_pixels(pixels, 2, y, s->y, at, 0);
+        for (int i = 0; rest & 1 && i < 4; i++)
+            if (pixels[i]) __builtin_memset(pixels[i] + panels.first * width, 0, filters_in(s, panels) * sizeof(T));
+    }
     for (int tap = 0; tap < 9; tap++) {
         Pairs pairs;
         find_pairs(s, x, y, first, chosen, tap, inputs, &pairs);
-        for (i64 panel = 0; panel < s->panels; panel++) {
+        for (i64 panel = panels.first; panel < panels.end; panel++) {
             const T *from = kernel + tap / 3 * args->row_stride + tap % 3 * args->column_stride;
             for (i64 c = 0; c < channels; c++) copy_panel_row(s, panel, weights + c * width, from + c * args->channel_stride);
             const PlaneProduct p = {inputs, weights, products, channels, 1, channels, width};
@@ -95,19 +104,37 @@ OUT_OF_LINE void convolve_directly(const WinogradConvolveArgs *args, T *x, const
     }
 }
 
+/* A run of tiles within a row of tiles covers a stretch of two rows of pixels. */
+OUT_OF_LINE void finish_block(const WinogradGeometry *s, i64 first, i64 count, Panels panels, Epilogue epilogue) {
+    for (i64 run; count; first += run, count -= run) {
+        const Corner at = corner_of(s, first);
+        run = least(count, s->across - at.column / 2);
+        const i64 pixels = least(2 * run, s->y.width - at.column), rows = least(2, s->y.height - at.row);
+        const i64 pixel = (at.image * s->y.height + at.row) * s->y.width + at.column;
+        for (i64 row = 0; row < rows; row++)
+            run_epilogue(epilogue, pixel + row * s->y.width, panels.first * s->panel_width, pixels, filters_in(s, panels));
+    }
+}
+
 KERNEL(winograd_convolve, WinogradConvolveArgs) {
     const WinogradGeometry *s = &args->geometry;
     const i64 channels = s->x.channels, width = s->panel_width;
     const i64 input_plane = tile_plane(s, channels), output_plane = tile_plane(s, width);
     T *x = (T *)operands[0], *y = (T *)operands[4], *outputs = scratch, *inputs = outputs + 16 * output_plane;
-    int is_uneven = 0;
-    for (i64 panel = 0; panel < s->panels; panel++) is_uneven |= ((const int *)operands[3])[panel];
-    const i64 end = least((task + 1) * args->tiles_per_task, s->tiles);
-    for (i64 first = task * args->tiles_per_task; first < end; first += s->per_block) {
+    const T *kernel = (const T *)operands[1];
+    const int *is_uneven = (const int *)operands[3];
+
+    const i64 share = task % args->tiles.pieces, first_panel = task / args->tiles.pieces * args->panels.size;
+    const Panels panels = {first_panel, least(first_panel + args->panels.size, s->panels)};
+    int is_all_uneven = 1;
+    for (i64 panel = panels.first; panel < panels.end; panel++) is_all_uneven &= is_uneven[panel];
+
+    const i64 end = least((share + 1) * args->tiles.size, s->tiles);
+    for (i64 first = share * args->tiles.size; first < end; first += s->per_block) {
         const i64 count = least(s->per_block, end - first);
-        const i64 spoiled = is_uneven ? all_tiles(count) : transform_inputs(s, x, first, count, inputs);
-        const T *weights = (const T *)operands[2];
-        for (i64 panel = 0; spoiled != all_tiles(count) && panel < s->panels; panel++) {
+        const i64 spoiled = is_all_uneven ? all_tiles(count) : transform_inputs(s, x, first, count, inputs);
+        for (i64 panel = panels.first; spoiled != all_tiles(count) && panel < panels.end; panel++) {
+            const T *weights = (const T *)operands[2] + panel * 16 * weight_plane(s);
             for (int i = 0; i < 16; i++, weights += weight_plane(s)) {
                 const PlaneProduct p = {inputs + i * input_plane, weights, outputs + i * output_plane,
                                         channels, 1, channels, width};
@@ -115,7 +142,10 @@ KERNEL(winograd_convolve, WinogradConvolveArgs) {
             }
             restore_outputs(s, y, first, count, panel, outputs);
         }
-        if (spoiled) convolve_directly(args, x, (const T *)operands[1], y, first, spoiled, scratch);
+        if (spoiled) convolve_directly(args, x, kernel, y, first, spoiled, panels, scratch);
+        for (i64 panel = panels.first; spoiled != all_tiles(count) && panel < panels.end; panel++)
+            if (is_uneven[panel]) convolve_directly(args, x, kernel, y, first, all_tiles(count), (Panels){panel, panel + 1}, scratch);
+        if (has_epilogue(operands + 5)) finish_block(s, first, count, panels, operands + 5);
     }
     return 0;
 }
