@@ -14,9 +14,11 @@ import rabbet as rb
 from helpers import normal
 from rabbet import nn
 from rabbet.core.context import context
+from rabbet.nn.convolution import sparse_conv_input_grad, sparse_conv_kernel_grad
 from rabbet.numerics import linalg, random, special
 from rabbet.ops import collectives, creation, elementwise, fourier
 from rabbet.transforms.remat import remat
+from rabbet_kernels.ir.window import Span
 
 
 class Case(NamedTuple):
@@ -305,6 +307,16 @@ CASES = {
         partial(nn.conv_transpose, strides=2),
         partial(oracles.conv_transpose_uncropped, strides=[2], dilation=[1]),
         [SEQUENCE, normal(3, 2, 3)],
+    ),
+    "sparse_conv_input_grad": Case(
+        partial(sparse_conv_input_grad, window=(Span(7, 3, 3, 2, 1, 0, 0),), groups=1),
+        partial(oracles.conv_transpose_uncropped, strides=[2], dilation=[1]),
+        [normal(2, 3, 4), normal(3, 2, 4)],
+    ),
+    "sparse_conv_kernel_grad": Case(
+        partial(sparse_conv_kernel_grad, window=(Span(5, 3, 3, 1, 1, 0, 0),), groups=1),
+        lambda x, g: np.stack([np.einsum("npc,npf->cf", x[:, k : k + 3], g) for k in range(3)]),
+        [normal(2, 5, 2), normal(2, 3, 4)],
     ),
     # One process is a job of one rank. tests/keras_backend/parallel has larger ones.
     "all_reduce": Case(partial(rb.distributed.all_reduce, op="max"), np.copy, [A]),

@@ -11,6 +11,8 @@ import rabbet as rb
 from rabbet import nn
 from rabbet.core.context import context
 from rabbet.core.tensors import Tensor
+from rabbet.nn.convolution import sparse_conv_input_grad, sparse_conv_kernel_grad
+from rabbet.nn.windows import resolve_window
 from rabbet.numerics import linalg, random
 from rabbet.ops import collectives, creation, elementwise, fourier
 from rabbet.transforms.remat import remat
@@ -82,6 +84,15 @@ def _wide_windows(x: Tensor, kernel: Tensor) -> list[Tensor]:
     """For Winograd's kernels, and for their direct sums under a mask and of large values."""
     cases = (x, kernel, 1), (x, nn.relu(kernel), 1), (x, kernel, 2.0**16)
     return [nn.conv(x * scale, taps, padding="same") / scale for x, taps, scale in cases]
+
+
+def _sparse_gradients(x: Tensor, kernel: Tensor) -> list[Tensor]:
+    window = resolve_window("conv", x.shape[1:-1], kernel.shape[:-2], 1, 1, "same")
+    grad, params = nn.relu(x - 2), {"window": window, "groups": 1}
+    return [
+        sparse_conv_input_grad(grad, kernel, **params),
+        sparse_conv_kernel_grad(x, grad, **params),
+    ]
 
 
 def _strips(x: Tensor, kernel: Tensor) -> list[Tensor]:
@@ -197,6 +208,9 @@ PROBES = {
     },
     "3 x 3 convolution of many channels": Probe(_wide_windows, [(3, 11, 12, 17), (3, 3, 17, 19)]),
     "depthwise convolution of many channels": Probe(_strips, [(2, 6, 19, 21), (3, 7, 21, 1)]),
+    "gradients that are mostly zeros": Probe(
+        _sparse_gradients, [(3, 5, 9, 37), (2, 3, 37, 37)], derivatives=0
+    ),
     "few rows, few columns and packing": Probe(
         _uneven_products, [(3, 131), (4099, 131)], derivatives=0
     ),

@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 
 from rabbet.compiler import pipeline, preparation
+from rabbet.compiler.passes import sparse_gradients
 from rabbet.runtime import devices
 from rabbet.transforms.control import while_gradient
 from rabbet_kernels.common.workspaces import WorkspacePool
@@ -37,6 +38,7 @@ _LOW_THRESHOLDS = {
     while_gradient: {"_count_slots": lambda *_: 3},
     preparation: {"_SMALL_BYTES": 256},
     program: {"_WORTH_THREADS": 0},
+    sparse_gradients: {"_SPARSITY": 2, "_MIN_DEPTH": 1, "_MIN_PRODUCTS": 1},
     dtypes: {"LONG_SUM": 16},
     depthwise: {"LONG_SUM": 8},
     launch: {"TASK_ELEMENTS": 128},

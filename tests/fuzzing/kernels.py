@@ -80,6 +80,13 @@ def _pooled_convolution(dice):
     return lambda x, w: nn.max_pool(nn.relu(convolve(x, w) + bias), 2), image, kernel
 
 
+def _convolution_and_maximum(dice):
+    """Its gradient is mostly zeros."""
+    image, size, options = _geometry(dice, dice.pick(1, 3, 19))
+    kernel, axes = (*size, image[-1], dice.pick(2, 17, 70)), tuple(range(1, len(image) - 1))
+    return lambda x, w: nn.conv(x, w, **options).max(axes), image, kernel
+
+
 def _product(dice):
     few, many = dice.randint(1, 13), lambda: dice.pick(64, 65, 80, 129, 200)
     rows, depth, columns = dice.pick(
@@ -123,7 +130,7 @@ def _check_random_bits(dice):
 
 def _check_op(dice):
     kinds = [_convolution, _product, _along_an_axis] * 2 + [_pooling, _three_by_three]
-    kinds += [_depthwise_strips, _padded]
+    kinds += [_depthwise_strips, _padded, _convolution_and_maximum]
     op, *shapes = dice.pick(*kinds, *kinds, _pooled_convolution)(dice)
     dtype = dice.pick("float32", "float32", "float32", "float64")
     arrays, views = map(list, zip(*(disguised(dice, shape, dtype, most=1) for shape in shapes)))

@@ -86,6 +86,13 @@ conv_kernel_grad: Primitive = Primitive(
     ],
     flops=lambda dk, x, dy, **_: _flops(dy, dk),
 )
+# The same, for a gradient that is mostly zeros and a finite partner. A kernel may skip those zeros.
+sparse_conv_input_grad = Primitive(
+    "sparse_conv_input_grad", _input_grad_shape, decompose=conv_input_grad
+)
+sparse_conv_kernel_grad = Primitive(
+    "sparse_conv_kernel_grad", _kernel_grad_shape, decompose=conv_kernel_grad
+)
 
 
 def _operands(op: str, x: Any, kernel: Any, data_format: str) -> tuple[Tensor, Tensor]:

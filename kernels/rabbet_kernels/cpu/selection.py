@@ -11,6 +11,7 @@ from rabbet_kernels.cpu import (
     indexing,
     multiply,
     pooling,
+    sparse_convolution,
     winograd,
 )
 from rabbet_kernels.cpu.library import C_TYPES
@@ -34,6 +35,8 @@ _KERNELS: dict[str, tuple[Collection[str], Callable[[Target, Call], list[Step]]]
     **dict.fromkeys(pooling.LIBRARY.kernels, (_FLOATS, pooling.pool)),
     "attention": (("float32",), attention.attention),
     "attention_grad": (("float32",), attention.attention_grad),
+    "sparse_conv_input_grad": (_FLOATS, sparse_convolution.input_grad),
+    "sparse_conv_kernel_grad": (_FLOATS, sparse_convolution.kernel_grad),
     "check_index": (C_TYPES, indexing.check_index),
     "gather": (expressions.DTYPES, indexing.gather),
     "scatter": (C_TYPES, indexing.scatter),

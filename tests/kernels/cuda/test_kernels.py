@@ -25,7 +25,9 @@ def test_the_cpu_and_the_gpu_have_kernels_for_the_same_primitives():
     cpu, cuda = devices.cpu().kernels, devices.gpu(0).kernels
     # Only the second derivative of max pooling is left to NumPy on a CPU.
     assert set(cuda) - set(cpu) == {"max_pool_pick"}
-    assert set(cpu) - set(cuda) == {"attention", "attention_grad"}  # A GPU keeps the products.
+    # A GPU keeps the products.
+    sparse = {"sparse_conv_input_grad", "sparse_conv_kernel_grad"}
+    assert set(cpu) - set(cuda) == {"attention", "attention_grad", *sparse}
     for op in cpu.keys() & cuda.keys():
         assert set(cpu[op][0]) <= set(cuda[op][0]), op
 

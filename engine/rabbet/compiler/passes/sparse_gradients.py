@@ -1,0 +1,78 @@
+"""Skips the zeros in a convolution's gradients, where a maximum over many cells comes after it.
+
+Such a maximum, as in global max pooling, sends its gradient to one cell in each channel. The
+pattern is only a hint. Each run checks that skipping pays and is exact, or else multiplies all.
+"""
+
+import math
+from collections.abc import Sequence
+
+from rabbet.compiler.rewriting import Rewriter, rewrite
+from rabbet.core.graph import Graph, Node, Value
+from rabbet.core.primitive import PRIMITIVES
+from rabbet.core.tensors import Tensor
+from rabbet.nn.convolution import (
+    conv_input_grad,
+    conv_kernel_grad,
+    sparse_conv_input_grad,
+    sparse_conv_kernel_grad,
+)
+from rabbet.ops import reductions
+from rabbet.ops.elementwise import isfinite
+from rabbet.transforms.control.branches import cond
+from rabbet_kernels.common.device import Device
+from rabbet_kernels.ir.window import tap_count
+
+_SPARSITY = 16  # A product that is picked out takes nearly as long as so many in a matrix.
+_MIN_DEPTH = 64  # The products that each zero must save, to repay finding it.
+_MIN_PRODUCTS = 1 << 24
+_MAX_DISTANCE = 6  # In ops.
+# The sparse form of each, and the position of the gradient among its inputs.
+_FORMS = {
+    conv_input_grad: (sparse_conv_input_grad, 0),
+    conv_kernel_grad: (sparse_conv_kernel_grad, 1),
+}
+_KEEPING_ZEROS = ("where", "multiply", "divide", "cast", "transpose", "reshape")
+
+
+def _follows_a_wide_maximum(rewriter: Rewriter, grad: Value, distance: int = 0) -> bool:
+    node, size = rewriter.producer(grad), math.prod(grad.shape)
+    if node is None or distance > _MAX_DISTANCE:
+        return False
+    if node.primitive is PRIMITIVES["max_pool_grad"]:
+        return math.prod(node.inputs[0].shape) * _SPARSITY <= size
+    if node.primitive is PRIMITIVES["equal"]:  # Of each cell and the maximum.
+        return 1 < math.prod(node.inputs[1].shape) <= size // _SPARSITY
+    return node.primitive.name in _KEEPING_ZEROS and any(
+        math.prod(x.shape) == size and _follows_a_wide_maximum(rewriter, x, distance + 1)
+        for x in node.inputs
+    )
+
+
+def skip_zero_gradients(graph: Graph, device: Device) -> Graph:
+    def rule(rewriter: Rewriter, node: Node) -> Sequence[Tensor] | None:
+        sparse, position = _FORMS[node.primitive]
+        grad, shapes = node.inputs[position], [x.shape for x in node.inputs]
+        channels = (node.inputs[0] if position else node.outputs[0]).shape[-1]
+        depth, size = tap_count(node.params["window"]) * channels, math.prod(grad.shape)
+        if not (
+            node.params["groups"] == 1
+            and depth >= _MIN_DEPTH
+            and depth * size >= _MIN_PRODUCTS
+            and device.has_kernel(sparse.name, grad.dtype, shapes)
+            and _follows_a_wide_maximum(rewriter, grad)
+        ):
+            return None
+        inputs = rewriter.inputs(node)
+        # Ties share a gradient out, and zero times infinity is not zero.
+        is_sparse = reductions.sum(inputs[position] != 0) <= size // _SPARSITY
+        may_skip = is_sparse & reductions.all(isfinite(inputs[1 - position]))
+        return [
+            cond(
+                may_skip,
+                lambda: sparse(*inputs, **node.params),
+                lambda: node.primitive(*inputs, **node.params),
+            )
+        ]
+
+    return rewrite(graph, dict.fromkeys(_FORMS, rule))
