@@ -13,6 +13,8 @@ import rabbet as rb
 from fuzzing.common import assert_equal, pulled_back, signs, tensors
 from fuzzing.operands import disguised
 from rabbet import nn
+from rabbet.nn.convolution import sparse_conv_input_grad, sparse_conv_kernel_grad
+from rabbet.nn.windows import resolve_window
 from rabbet.numerics import random
 
 _SIZES = (1, 2, 3, 5, 8, 17, 33, 70)
@@ -128,9 +130,29 @@ def _check_random_bits(dice):
     assert_equal(rb.jit(random.bits)(key, (count,)), expected, "compiled")
 
 
+def _check_sparse_gradients(dice):
+    """Compiled programs reach these only in a branch."""
+    image, size, options = _geometry(dice, dice.pick(1, 3, 19))
+    window = resolve_window("conv", image[1:-1], size, options["strides"], 1, options["padding"])
+    filters, dtype = dice.pick(2, 17, 70), dice.pick("float32", "float64")
+    outputs = (image[0], *(span.output for span in window), filters)
+    x, kernel, grad = (
+        dice.integers(s, dtype) for s in (image, (*size, image[-1], filters), outputs)
+    )
+    grad *= dice.ids(outputs, dice.pick(2, 50)) == 0
+
+    def program(x, kernel, grad):
+        params = {"window": window, "groups": 1}
+        dx = sparse_conv_input_grad(grad, kernel, **params)
+        return dx, sparse_conv_kernel_grad(x, grad, **params)
+
+    arrays = tensors(x, kernel, grad)
+    assert_equal(rb.jit(program)(*arrays), program(*arrays), "compiled")
+
+
 def _check_op(dice):
     kinds = [_convolution, _product, _along_an_axis] * 2 + [_pooling, _three_by_three]
-    kinds += [_depthwise_strips, _padded, _convolution_and_maximum]
+    kinds += [_depthwise_strips, _depthwise_strips, _padded, _convolution_and_maximum]
     op, *shapes = dice.pick(*kinds, *kinds, _pooled_convolution)(dice)
     dtype = dice.pick("float32", "float32", "float32", "float64")
     arrays, views = map(list, zip(*(disguised(dice, shape, dtype, most=1) for shape in shapes)))
@@ -158,5 +180,7 @@ def _check_op(dice):
 def check(dice):
     if dice.chance(0.03):
         _check_random_bits(dice)
+    elif dice.chance(0.03):
+        _check_sparse_gradients(dice)
     else:
         _check_op(dice)

@@ -1,5 +1,6 @@
-"""Launches of depthwise.c, and the choice of when to use it."""
+"""Launches of the kernels that depthwise.h describes, and the choice of when to use which."""
 
+import enum
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,10 @@ from rabbet_kernels.ir.window import Window, in_three_dimensions, tap_count
 _MAX_TAPS = 30_000  # Their offsets are listed in a thread's scratch.
 _MAX_PARTIAL_SUMS = 32
 _PRODUCTS_PER_ELEMENT = 4  # That take as long as one element of a plain pass over memory.
+
+
+class _Direction(enum.IntEnum):
+    FORWARD, BACKWARD, TO_WEIGHTS = range(3)
 
 
 class DepthwiseSpan(NamedTuple):
@@ -45,7 +50,7 @@ class DepthwiseArgs(Struct):
     rows: int
     rows_per_task: int
     channels: int
-    is_backward: int
+    direction: int  # A `_Direction`.
     long_sum: int  # The additions after which a gradient's sums are set aside.
     depth: DepthwiseSpan
     height: DepthwiseSpan
@@ -58,14 +63,12 @@ class DepthwiseArgs(Struct):
     source_per_tap: int
 
 
-_KERNELS = {"depthwise": DepthwiseArgs, "depthwise_kernel_grad": DepthwiseArgs}
-_RUNS = Library(("depthwise.c", "depthwise_runs.c"), _KERNELS, {"MAX_TAPS": _MAX_TAPS})
+_CONSTANTS = {"MAX_TAPS": _MAX_TAPS, **{each.name: each.value for each in _Direction}}
 # By width and stride. Each is compiled apart, since a model needs only one or two.
-_STRIPS = {
-    (width, stride): Library(
-        ("depthwise.c", "depthwise_strips.c"), _KERNELS, {"WIDTH": width, "STRIDE": stride}
-    )
-    for width, stride in ((3, 1), (3, 2), (5, 1), (5, 2), (7, 1))
+_STRIPS = {(w, s): f"depthwise_{w}_{s}" for w, s in ((3, 1), (3, 2), (5, 1), (5, 2), (7, 1))}
+_LIBRARIES = {
+    name: Library((f"{name}.c",), {name: DepthwiseArgs}, _CONSTANTS)
+    for name in ("depthwise", *_STRIPS.values())
 }
 
 
@@ -73,14 +76,10 @@ def suits(call: Call) -> bool:
     return is_depthwise(call) and tap_count(call.params["window"]) <= _MAX_TAPS
 
 
-def _library(target: Target, pixels: View, window: Window) -> Library:
-    span, fills_a_vector = (
-        window[-1],
-        pixels.shape[-1] * ITEMSIZE[pixels.dtype] >= target.vector_bytes,
-    )
-    if fills_a_vector and span.dilation == 1 and span.low < span.size:
-        return _STRIPS.get((span.size, span.stride), _RUNS)
-    return _RUNS
+def _kernel_for(target: Target, pixels: View, window: Window) -> str:
+    span, pixel_bytes = window[-1], pixels.shape[-1] * ITEMSIZE[pixels.dtype]
+    has_strips = pixel_bytes >= target.vector_bytes and span.dilation == 1 and span.low < span.size
+    return _STRIPS.get((span.size, span.stride), "depthwise") if has_strips else "depthwise"
 
 
 def _runs(phase: Phase, channels: int) -> Iterator[DepthwiseRun]:
@@ -100,8 +99,9 @@ def _runs(phase: Phase, channels: int) -> Iterator[DepthwiseRun]:
 
 
 def _arguments(
-    pixels: View, window: Window, rows_per_task: int, is_backward: bool
+    pixels: View, window: Window, rows_per_task: int, direction: _Direction
 ) -> DepthwiseArgs:
+    is_backward = direction is _Direction.BACKWARD
     spans, channels = in_three_dimensions(window), pixels.shape[-1]
     depth, height, width = (
         DepthwiseSpan(
@@ -122,7 +122,7 @@ def _arguments(
         rows=math.prod(pixels.shape[:-2]),
         rows_per_task=rows_per_task,
         channels=channels,
-        is_backward=is_backward,
+        direction=direction.value,
         long_sum=LONG_SUM,
         depth=depth,
         height=height,
@@ -141,23 +141,23 @@ def _divide_rows(pixels: View, window: Window) -> Partition:
     return divide_work(rows, max(products // _PRODUCTS_PER_ELEMENT, length))
 
 
-def _to_pixels(target: Target, call: Call, is_backward: bool) -> list[Step]:
+def _to_pixels(target: Target, call: Call, direction: _Direction) -> list[Step]:
     steps: list[Step] = []
     reads, (out,), window = contiguous(call.reads, steps), call.writes, call.params["window"]
     chunk, tasks = _divide_rows(out, window)
-    args = _arguments(out, window, chunk, is_backward)
-    launch = _library(target, out, window).launch(
-        target, "depthwise", out.dtype, reads, (out,), args, tasks, result_columns=out.shape[-1]
+    name, args = _kernel_for(target, out, window), _arguments(out, window, chunk, direction)
+    launch = _LIBRARIES[name].launch(
+        target, name, out.dtype, reads, (out,), args, tasks, result_columns=out.shape[-1]
     )
     return [*steps, launch]
 
 
 def conv(target: Target, call: Call) -> list[Step]:
-    return _to_pixels(target, call, is_backward=False)
+    return _to_pixels(target, call, _Direction.FORWARD)
 
 
 def conv_input_grad(target: Target, call: Call) -> list[Step]:
-    return _to_pixels(target, call, is_backward=True)
+    return _to_pixels(target, call, _Direction.BACKWARD)
 
 
 def conv_kernel_grad(target: Target, call: Call) -> list[Step]:
@@ -167,10 +167,9 @@ def conv_kernel_grad(target: Target, call: Call) -> list[Step]:
     most = min(_divide_rows(grad, window).pieces, worth_adding, _MAX_PARTIAL_SUMS)
     chunk, tasks = divide_evenly(math.prod(grad.shape[:-2]), most)
     partials = View.fresh((2 * tasks, *dk.shape), dk.dtype)
-    args = _arguments(grad, window, chunk, is_backward=False)
-    launch = _library(target, grad, window).launch(
-        target, "depthwise_kernel_grad", dk.dtype, (x, grad), (partials,), args, tasks
-    )
+    name = _kernel_for(target, grad, window)
+    args = _arguments(grad, window, chunk, _Direction.TO_WEIGHTS)
+    launch = _LIBRARIES[name].launch(target, name, dk.dtype, (x, grad), (partials,), args, tasks)
     return [*steps, launch, combine_partials(partials, dk)]
 
 

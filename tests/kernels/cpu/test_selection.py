@@ -53,7 +53,8 @@ def matmul(a, b):
         (nn.conv, [(2, 32, 32, 32), (3, 3, 32, 32)], "winograd_convolve"),
         (nn.conv, [(2, 32, 32, 8), (3, 3, 8, 32)], "contract"),
         (nn.conv, [(4, 32, 32, 32), (3, 3, 32, 2)], "few_columns"),
-        (nn.depthwise_conv, [(2, 32, 32, 32), (3, 3, 32, 1)], "depthwise"),
+        (nn.depthwise_conv, [(2, 32, 32, 32), (3, 3, 32, 1)], "depthwise_3_1"),
+        (nn.depthwise_conv, [(2, 32, 32, 32), (3, 4, 32, 1)], "depthwise"),
     ],
 )
 def test_the_shapes_choose_the_kernel(target, function, shapes, kernel):

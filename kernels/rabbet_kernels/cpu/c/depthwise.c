@@ -1,93 +1,82 @@
-/* Depthwise convolution of contiguous, channels-last arrays of T, with both gradients. Vectors lie
-   along the channels, sums stay in registers, and padding is skipped, never stored.
+/* Depthwise convolution under any window, a run of pixels with the same taps at a time. */
+#include "depthwise.h"
 
-   Each tap pairs a pixel with a source. The pixels are the output's and the sources the input's,
-   except in the input's gradient, where it is the other way round.
+#define DEPTHWISE_SUMS 6 /* Vectors of them that are under way at once. */
+#define MAX_PIXELS (16 * DEPTHWISE_SUMS)
+_Static_assert((2 * MAX_TAPS + MAX_PIXELS) * sizeof(Place) <= SCRATCH_BYTES, "the taps must fit a thread's scratch");
 
-   This file walks the rows. Either depthwise_strips.c or depthwise_runs.c supplies `sum_row`. */
-#include "epilogue.h"
-#include "typed.h"
-
-#define EPILOGUE_ELEMENTS 2048
-
-enum { FORWARD, BACKWARD, TO_WEIGHTS }; /* The passes. */
-
-/* A pixel or a tap: the offset of its source, and its own in the pixels or the weights. */
-typedef struct { i64 source, own; } Place;
-
-/* A row of pixels, with the lines of sources that it reads and the row of weights for each. */
+/* c[row] = or += the sum over depth of a[row, depth] * b[depth], for every channel. */
 typedef struct {
-    const T *sources;
-    T *pixels, *weights;
-    Place *lines, *end; /* The thread's scratch is free from `end` on. */
-    i64 additions;      /* To each weight's gradient, since the sums were last set aside. */
-} Row;
+    const T *a, *b;
+    T *c;
+    const Place *rows, *depths;
+    i64 row_count, depth_count, channels, accumulate;
+} ChannelSums;
 
-/* Writes the row's pixels, or adds its share to the weights. */
-static void sum_row(const DepthwiseArgs *g, Row *row, int pass);
-
-/* Where a tap finds a pixel's source on one axis, or a negative number if it finds none. */
-INLINE i64 source_of(const DepthwiseArgs *g, const DepthwiseSpan *s, i64 pixel, i64 tap) {
-    const i64 shift = tap * s->dilation - s->low;
-    i64 source = g->is_backward ? pixel - shift : pixel * s->stride + shift;
-    if (g->is_backward && s->stride > 1) source = source % s->stride ? -1 : source / s->stride;
-    return source < s->sources ? source : -1;
-}
-
-typedef struct { i64 image, z, y; } RowIndex;
-
-INLINE void next_row(const DepthwiseArgs *g, RowIndex *at) {
-    if (++at->y == g->height.pixels) at->y = 0, at->z++;
-    if (at->z == g->depth.pixels) at->z = 0, at->image++;
-}
-
-INLINE void list_lines(const DepthwiseArgs *g, RowIndex at, Row *row) {
-    const i64 source_row = g->width.sources * g->channels, weight_row = g->width.size * g->channels;
-    Place *line = row->lines;
-    for (i64 i = 0; i < g->depth.size; i++) {
-        const i64 z = source_of(g, &g->depth, at.z, i), top = (at.image * g->depth.sources + z) * g->height.sources;
-        for (i64 j = 0; z >= 0 && j < g->height.size; j++) {
-            const i64 y = source_of(g, &g->height, at.y, j);
-            if (y >= 0) *line++ = (Place){(top + y) * source_row, (i * g->height.size + j) * weight_row};
+/* Some vectors of channels in some rows. They have only `tail` lanes, unless that is 0. */
+INLINE void sum_channel_tile(ChannelSums p, const int rows, const int vectors, i64 channel, i64 tail) {
+    Vector sums[DEPTHWISE_SUMS][DEPTHWISE_SUMS];
+    const T *a[DEPTHWISE_SUMS], *b = p.b + channel;
+    UNROLL for (int i = 0; i < rows; i++) {
+        a[i] = p.a + p.rows[i].source + channel;
+        __asm__("" : "+r"(a[i])); /* Keeps GCC from redoing that sum at every depth. */
+        UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = (Vector){0};
+    }
+    for (const Place *k = p.depths, *end = k + p.depth_count; k < end; k++)
+        UNROLL for (int v = 0; v < vectors; v++) {
+            const Vector factor = load_vector(b + k->own + v * LANES, tail);
+            UNROLL for (int i = 0; i < rows; i++)
+                sums[i][v] += load_vector(a[i] + k->source + v * LANES, tail) * factor;
+        }
+    UNROLL for (int i = 0; i < rows; i++) {
+        T *c = p.c + p.rows[i].own + channel;
+        UNROLL for (int v = 0; v < vectors; v++, c += LANES) {
+            if (p.accumulate) sums[i][v] += load_vector(c, tail);
+            store_vector(c, tail, sums[i][v]);
         }
     }
-    row->end = line;
 }
 
-INLINE i64 kernel_size(const DepthwiseArgs *g) { return g->depth.size * g->height.size * g->width.size * g->channels; }
-
-/* Moves the sums into the second set that follows them, before they grow so large that they drift. */
-INLINE void count_addition(const DepthwiseArgs *g, Row *row) {
-    if (++row->additions < g->long_sum) return;
-    T *sums = row->weights;
-    for (i64 i = 0, size = kernel_size(g); i < size; i++) sums[size + i] += sums[i], sums[i] = 0;
-    row->additions = 0;
-}
-
-static void sum_rows(const DepthwiseArgs *g, i64 task, Row row, int pass, Epilogue epilogue) {
-    const i64 first = task * g->rows_per_task, end = least(first + g->rows_per_task, g->rows);
-    const i64 plane = first / g->height.pixels, width = g->width.pixels, length = width * g->channels;
-    RowIndex at = {plane / g->depth.pixels, plane % g->depth.pixels, first % g->height.pixels};
-    row.pixels += first * length;
-    for (i64 summed = first, finished = first; summed < end; next_row(g, &at), row.pixels += length) {
-        list_lines(g, at, &row);
-        sum_row(g, &row, pass);
-        const i64 waiting = ++summed - finished;
-        if (epilogue && (summed == end || waiting * length >= EPILOGUE_ELEMENTS))
-            run_epilogue(epilogue, finished * width, 0, waiting * width, g->channels), finished = summed;
+/* Fewer rows take more channels at once, so that as many sums are under way. */
+INLINE void sum_channel_rows(ChannelSums *p, const int rows) {
+    const int vectors = DEPTHWISE_SUMS / rows;
+    const i64 channels = p->channels;
+    for (; p->row_count >= rows; p->row_count -= rows, p->rows += rows) {
+        i64 c = 0;
+        for (; c + vectors * LANES <= channels; c += vectors * LANES) sum_channel_tile(*p, rows, vectors, c, 0);
+        for (; vectors > 1 && c + LANES <= channels; c += LANES) sum_channel_tile(*p, rows, 1, c, 0);
+        const i64 tail = channels - c; /* Tested here, so that the loop within does not test it. */
+        if (tail) sum_channel_tile(*p, rows, 1, c, tail);
     }
 }
 
-KERNEL(depthwise, DepthwiseArgs) {
-    const Row row = {(T *)operands[0], (T *)operands[2], (T *)operands[1], scratch};
-    sum_rows(args, task, row, args->is_backward ? BACKWARD : FORWARD, operands + 3);
-    return 0;
+OUT_OF_LINE void sum_channels(ChannelSums p) {
+    sum_channel_rows(&p, DEPTHWISE_SUMS), sum_channel_rows(&p, DEPTHWISE_SUMS / 2), sum_channel_rows(&p, 1);
 }
 
-/* Each task writes two partial sums of its own. */
-KERNEL(depthwise_kernel_grad, DepthwiseArgs) {
-    const i64 size = 2 * kernel_size(args);
-    T *sums = __builtin_memset((T *)operands[2] + task * size, 0, size * sizeof(T));
-    sum_rows(args, task, (Row){(T *)operands[0], (T *)operands[1], sums, scratch}, TO_WEIGHTS, 0);
-    return 0;
+OUT_OF_LINE void sum_runs(const DepthwiseArgs *g, Row *row) {
+    Place *pixels = row->end, *taps = pixels + MAX_PIXELS;
+    for (i64 i = 0; i < least(MAX_PIXELS, g->width.pixels); i++) pixels[i] = (Place){i * g->source_per_pixel, i * g->pixel_step};
+    /* Strided runs may leave pixels out, and would fetch the row from memory in pieces. */
+    if (g->direction == BACKWARD && g->width.stride > 1) __builtin_memset(row->pixels, 0, g->width.pixels * g->channels * sizeof(T));
+    for (const DepthwiseRun *run = ITEMS(g->runs); run < ITEMS(g->runs) + g->runs.count; run++) {
+        i64 depth = 0;
+        for (const Place *line = row->lines; line < row->end; line++)
+            for (i64 k = 0; k < run->taps; k++)
+                taps[depth++] = (Place){line->source + run->source + k * g->source_per_tap,
+                                        line->own + run->weight + k * g->weight_step};
+        for (i64 done = 0; done < run->pixels; done += MAX_PIXELS) {
+            const i64 count = least(MAX_PIXELS, run->pixels - done);
+            const T *a = row->sources + done * g->source_per_pixel;
+            T *at = row->pixels + run->pixel + done * g->pixel_step;
+            if (g->direction == TO_WEIGHTS) {
+                sum_channels((ChannelSums){a, at, row->weights, taps, pixels, depth, count, g->channels, 1});
+                count_addition(g, row);
+            } else {
+                sum_channels((ChannelSums){a, row->weights, at, pixels, taps, count, depth, g->channels, 0});
+            }
+        }
+    }
 }
+
+KERNEL(depthwise, DepthwiseArgs) { return sum_rows(args, operands, task, scratch, sum_runs); }

@@ -32,7 +32,7 @@ INLINE i64 position(const Span *span, i64 output, i64 tap) {
 }
 
 /* Runs a statement for each tap of an output pixel, with its offsets `in_image` and `in_kernel`. */
-#define EACH_TAP(pixel, ...)                                                                                \
+#define EACH_TAP_OF(pixel, ...)                                                                             \
     for (i64 line = (pixel) / g->width.output, i = 0, in_kernel = 0; i < g->depth.size; i++)                \
         for (i64 j = 0; j < g->height.size; j++)                                                            \
             for (i64 k = 0; k < g->width.size; k++, in_kernel += g->channels) {                             \
@@ -64,7 +64,7 @@ KERNEL(sparse_conv_input_grad, SparseConvArgs) {
     for (i64 at = 0; (at = next_nonzero(grad, at, length)) < length; at++) {
         const T *kernel = (const T *)operands[1] + at % g->filters * kernel_length(g);
         const i64 pixel = at / g->filters;
-        EACH_TAP(pixel, add_multiple(dx + in_image, grad[at], kernel + in_kernel, g->channels));
+        EACH_TAP_OF(pixel, add_multiple(dx + in_image, grad[at], kernel + in_kernel, g->channels));
     }
     return 0;
 }
@@ -80,7 +80,7 @@ KERNEL(sparse_conv_kernel_grad, SparseConvArgs) {
         for (i64 pixel = 0; pixel < output_pixels(g); pixel++, grad += g->filters) {
             for (i64 f = first; f < end; f += 64 / sizeof(T)) __builtin_prefetch(grad + PIXELS_AHEAD * g->filters + f);
             for (i64 f = first; (f = next_nonzero(grad, f, end)) < end; f++)
-                EACH_TAP(pixel, add_multiple_to_totals(totals + f * kernel_length(g) + in_kernel, grad[f], image + in_image, g->channels));
+                EACH_TAP_OF(pixel, add_multiple_to_totals(totals + f * kernel_length(g) + in_kernel, grad[f], image + in_image, g->channels));
         }
     return 0;
 }

@@ -105,7 +105,7 @@ OUT_OF_LINE void convolve_directly(const WinogradConvolveArgs *args, T *x, const
 }
 
 /* A run of tiles within a row of tiles covers a stretch of two rows of pixels. */
-OUT_OF_LINE void finish_block(const WinogradGeometry *s, i64 first, i64 count, Panels panels, Epilogue epilogue) {
+OUT_OF_LINE void finish_tiles(const WinogradGeometry *s, i64 first, i64 count, Panels panels, Epilogue epilogue) {
     for (i64 run; count; first += run, count -= run) {
         const Corner at = corner_of(s, first);
         run = least(count, s->across - at.column / 2);
@@ -145,7 +145,7 @@ KERNEL(winograd_convolve, WinogradConvolveArgs) {
         if (spoiled) convolve_directly(args, x, kernel, y, first, spoiled, panels, scratch);
         for (i64 panel = panels.first; spoiled != all_tiles(count) && panel < panels.end; panel++)
             if (is_uneven[panel]) convolve_directly(args, x, kernel, y, first, all_tiles(count), (Panels){panel, panel + 1}, scratch);
-        if (has_epilogue(operands + 5)) finish_block(s, first, count, panels, operands + 5);
+        if (has_epilogue(operands + 5)) finish_tiles(s, first, count, panels, operands + 5);
     }
     return 0;
 }

@@ -1,0 +1,3 @@
+#include "depthwise_strips.h"
+
+STRIPS_KERNEL(depthwise_5_1, 5, 1)

@@ -1,0 +1,3 @@
+#include "depthwise_strips.h"
+
+STRIPS_KERNEL(depthwise_5_2, 5, 2)

@@ -1,0 +1,3 @@
+#include "depthwise_strips.h"
+
+STRIPS_KERNEL(depthwise_7_1, 7, 1)
