@@ -44,7 +44,7 @@ _LOW_THRESHOLDS = {
     launch: {"TASK_ELEMENTS": 128},
     indexing: {"TASK_ELEMENTS": 128, "_BUSY": 4},
     loops: {"TASK_ELEMENTS": 128, "_LONG_SUM": 256, "_MIN_PARTIAL_ITEMS": 8, "_SMALL_SHARE": 2},
-    contraction: {"_TASK_PRODUCTS": 512, "LONG_SUM": 1},
+    contraction: {"_THREAD_PRODUCTS": 512, "LONG_SUM": 1},
     few_columns: {"_TASK_ELEMENTS": 512},
     few_rows: {"_MIN_ELEMENTS": 512, "LONG_SUM": 64, "_LONG_DOT": 128},
     winograd: {"_MIN_TILES": 4, "LONG_SUM": 1},

@@ -32,7 +32,7 @@ class Product(NamedTuple):
     b: View  # (*batch, *depths, columns)
     c: View  # (*batch, *rows, columns)
     batch_rank: int
-    # Whether steps of their own may pack the matrix b, which pays if those run less often.
+    # Whether steps of their own may pack b, since those would run less often.
     pack_b_ahead: bool = False
 
     @staticmethod

@@ -1,6 +1,6 @@
 """Cuts a product of any shape into blocks for contraction.c."""
 
-import math
+import functools
 from typing import NamedTuple
 
 from rabbet_kernels.common.expansion import ceil_div
@@ -20,18 +20,21 @@ from rabbet_kernels.ir.dtypes import ITEMSIZE, LONG_SUM
 from rabbet_kernels.ir.memory import View, merge_axes
 from rabbet_kernels.ir.plan import Loop, Step
 
-# The sides of a square block of b. Half the least is the widest tile, and the most fills a
-# thread's scratch.
-_MIN_SIDE, _MAX_SIDE = 128, 256
-_FEW_ROWS = 2 * TILE_ROWS  # These read b so seldom that packing it does not pay.
+# Blocks of the depth decide the order of a sum, so they are the same on every machine.
+_DEPTH_BLOCK, _MAX_DEPTH_BLOCK = 256, 384
+_MAX_PACKED = 1 << 16  # Elements of b in a thread's scratch.
 _MAX_ROW_BLOCK = 128 * TILE_ROWS
-_ROWS_WORTH_PACKING = 16 * TILE_ROWS  # Each block of rows packs b again.
+_FEW_ROWS = 2 * TILE_ROWS  # These read b so seldom that packing it does not pay.
+_ROWS_WORTH_PACKING = 16 * TILE_ROWS
 _COMPACT_PANELS = 3  # A b no wider than this lies almost as if it were packed.
-_TASK_PRODUCTS = 1 << 17
-_TASKS_PER_THREAD = 2
-# A long sum into a small result, as in a kernel's gradient, is split along its depth.
+_THREAD_PRODUCTS = 1 << 17  # Fewer do not repay another thread.
+# What it costs to bring in a block's operands, as so many more rows or columns.
+_ROWS_TO_FETCH_B, _ROWS_TO_PACK_B, _COLUMNS_TO_FETCH_A = 3, 12, 6
+_LATENESS = 0.25  # How long the others wait for the last thread, as a share of a task.
+# A long sum into a small result, as in a kernel's gradient, is split along its depth. Blocks of
+# rows cost less once b is packed, so then the result must be smaller still.
 _MAX_PARTS = 64
-_MAX_PARTIAL_ELEMENTS = 1 << 18
+_MAX_PARTIAL_ELEMENTS, _MAX_PARTIAL_ELEMENTS_IF_PACKED = 1 << 18, 1 << 13
 
 
 class PanelStrides(NamedTuple):
@@ -57,53 +60,46 @@ class ContractArgs(Struct):
     depth_block: int
 
 
-def _deepest_block(side: int) -> int:
-    """A depth up to this is taken in one block, of half the width."""
-    return side * 3 // 2
-
-
 LIBRARY = product_library(
     "contraction.c",
     {"contract": ContractArgs},
     TILE_ROWS=TILE_ROWS,
     MAX_ROW_BLOCK=_MAX_ROW_BLOCK,
-    MAX_DEPTH_BLOCK=_deepest_block(_MAX_SIDE),
-    MAX_PACKED=_MAX_SIDE**2,
+    MAX_DEPTH_BLOCK=_MAX_DEPTH_BLOCK,
+    MAX_PACKED=_MAX_PACKED,
 )
 
 
-def _block_side(target: Target) -> int:
-    """A packed block of float32 takes half of the L2 cache."""
-    side = math.isqrt(target.l2_bytes // 2 // ITEMSIZE["float32"])
-    return min(max(side - side % _MIN_SIDE, _MIN_SIDE), _MAX_SIDE)
-
-
-def _depth_parts(product: Product, side: int) -> Partition:
+def _depth_parts(product: Product) -> Partition:
     depth = product.depth
-    most = min(depth // _deepest_block(side), _MAX_PARTS, _MAX_PARTIAL_ELEMENTS // product.c.size)
-    most = max(most, 2 * depth // (LONG_SUM * side), 1)
+    room = _MAX_PARTIAL_ELEMENTS_IF_PACKED if product.pack_b_ahead else _MAX_PARTIAL_ELEMENTS
+    most = min(depth // _MAX_DEPTH_BLOCK, _MAX_PARTS, room // product.c.size)
+    most = max(most, 2 * depth // (LONG_SUM * _DEPTH_BLOCK), 1)
     return divide_evenly(depth, 1 << most.bit_length() - 1)
 
 
-def _task_count(target: Target, product: Product) -> int:
-    worthwhile = product.c.size * product.depth // _TASK_PRODUCTS
-    most = target.threads * _TASKS_PER_THREAD if target.threads > 1 else 1
-    return max(min(worthwhile, most), 1)
-
-
+@functools.lru_cache(maxsize=1024)
 def _blocks(
-    rows: int, columns: int, tile_columns: int, most_columns: int, tasks: int
+    shape: tuple[int, int, int], width: int, most_panels: int, threads: int, rows_for_b: int
 ) -> tuple[Partition, Partition]:
-    """Blocks of rows and of columns, for about `tasks` tasks. Neither affects a sum."""
-    down, across = ceil_div(rows, _MAX_ROW_BLOCK), ceil_div(columns, most_columns)
-    while down * across < tasks:
-        if rows // down < 2 * _ROWS_WORTH_PACKING and columns > across * tile_columns:
-            across *= 2
-        elif rows > down * TILE_ROWS:
-            down *= 2
-        else:
-            break
-    return divide_evenly(rows, down, TILE_ROWS), divide_evenly(columns, across, tile_columns)
+    """The blocks of rows and of columns with which `threads` should be done soonest.
+
+    `shape` is the number of matrices, and each one's rows and columns. No choice affects a sum.
+    """
+    matrices, rows, columns = shape
+
+    def duration(blocks: tuple[Partition, Partition]) -> float:
+        down, across = blocks
+        rounds = ceil_div(matrices * down.pieces * across.pieces, threads)
+        task = (down.size + rows_for_b) * (min(across.size, columns) + _COLUMNS_TO_FETCH_A)
+        return (rounds + _LATENESS * (threads > 1)) * task
+
+    fewest, panels = ceil_div(rows, _MAX_ROW_BLOCK), ceil_div(columns, width)
+    multiples = 1, 2, 4, 8, threads, 2 * threads, 4 * threads
+    downs = {divide_evenly(rows, ceil_div(fewest, n) * n, TILE_ROWS) for n in multiples}
+    counts = {ceil_div(panels, n) for n in range(1, min(panels, most_panels) + 1)}
+    acrosses = {divide_evenly(columns, count, width) for count in counts}
+    return min(sorted((down, across) for down in downs for across in acrosses), key=duration)
 
 
 def _in_place(product: Product, lanes: int, width: int) -> PanelStrides:
@@ -114,22 +110,28 @@ def _in_place(product: Product, lanes: int, width: int) -> PanelStrides:
         return PanelStrides()
     ((_, stride),) = depths
     is_compact = abs(stride) <= _COMPACT_PANELS * width
-    if not stride or product.rows > (_ROWS_WORTH_PACKING if is_compact else _FEW_ROWS):
+    is_packed = stride == product.columns <= width
+    most_rows = _ROWS_WORTH_PACKING if is_compact else _FEW_ROWS
+    if not is_packed and (not stride or product.pack_b_ahead or product.rows > most_rows):
         return PanelStrides()
     return PanelStrides(panel=width, depth=stride)
 
 
-def _packed(b: View, width: int, steps: list[Step]) -> View:
-    """A matrix as panels of that many columns, each contiguous. Zeros fill up the last."""
-    (depth, columns), (down, across) = b.shape, b.strides
+def _packed(product: Product, lanes: int, width: int, steps: list[Step]) -> View:
+    """b as (*batch, panels, *depths, columns), in panels of that width. Zeros fill up the last."""
+    b, first, columns = product.b, product.batch_rank, product.columns
+    width = min(width, ceil_div(columns, lanes) * lanes)
     whole, rest = divmod(columns, width)
-    panels = b.restride((ceil_div(columns, width), depth, width), (width * across, down, across))
-    packed = View.fresh(panels.shape, b.dtype)
-    steps.append(Loop.copy(panels.narrow(0, 0, whole), packed.narrow(0, 0, whole)))
+    panels = b.restride(
+        (*b.shape[:first], ceil_div(columns, width), *b.shape[first:-1], width),
+        (*b.strides[:first], width * b.strides[-1], *b.strides[first:]),
+    )
+    packed, across = View.fresh(panels.shape, b.dtype), len(panels.shape) - 1
+    steps.append(Loop.copy(panels.narrow(first, 0, whole), packed.narrow(first, 0, whole)))
     if rest:
-        source, last = (view.narrow(0, whole, 1) for view in (panels, packed))
-        steps.append(Loop.copy(source.narrow(2, 0, rest), last.narrow(2, 0, rest)))
-        steps.append(Loop.fill(last.narrow(2, rest, width - rest), 0))
+        source, last = (view.narrow(first, whole, 1) for view in (panels, packed))
+        steps.append(Loop.copy(source.narrow(across, 0, rest), last.narrow(across, 0, rest)))
+        steps.append(Loop.fill(last.narrow(across, rest, width - rest), 0))
     return packed
 
 
@@ -142,32 +144,36 @@ def _result_columns(product: Product) -> int:
 
 
 def contract(target: Target, product: Product) -> list[Step]:
-    side = _block_side(target)
-    parts = _depth_parts(product, side)
+    parts = _depth_parts(product)
     product, written, after = in_parts(target, LIBRARY, product, parts.pieces)
     a, b, rows, columns = product.a, product.b, product.rows, product.columns
-
-    lanes = target.vector_bytes // ITEMSIZE[product.accumulator]
+    itemsize, first = ITEMSIZE[product.accumulator], product.batch_rank
+    lanes = target.vector_bytes // itemsize
     width = target.tile_vectors * lanes
-    depth_blocks = 1 if parts.size <= _deepest_block(side) else ceil_div(parts.size, side)
-    depth_block = divide_evenly(parts.size, depth_blocks).size
-    most_columns = side if depth_block <= side else side // 2
-    matrices = product.batch_size * parts.pieces
-    tasks_each = ceil_div(_task_count(target, product), matrices)
-    row_blocks, column_blocks = _blocks(rows, columns, width, most_columns, tasks_each)
 
     before: list[Step] = []
-    if product.pack_b_ahead:
-        b = _packed(b, width, before)
-        b_panels = PanelStrides(panel=b.strides[0], depth=b.strides[1])
-        down = max(row_blocks.pieces, min(target.threads, tasks_each))
-        if rows >= down * _FEW_ROWS and product.b.size <= 2 * side**2:
-            # Each thread keeps to its own rows, as it does in the loops before and after.
-            row_blocks, column_blocks = divide_evenly(rows, down), divide_evenly(columns, 1)
-    else:
-        b_panels = _in_place(product, lanes, width)
+    b_panels = _in_place(product, lanes, width)
+    if product.pack_b_ahead and not b_panels.panel:
+        b = _packed(product, lanes, width, before)
+        b_panels = PanelStrides(panel=b.strides[first], depth=b.shape[-1])
+        strides = (*b.strides[:first], *product.b.strides[first:])  # Only the batch's still count.
+        product = product._replace(b=product.b._replace(strides=strides))
 
-    is_interleaved = product.batch_rank == 1 and 0 < a.strides[0] < max(a.strides)
+    depth_blocks = 1 if parts.size <= _MAX_DEPTH_BLOCK else ceil_div(parts.size, _DEPTH_BLOCK)
+    depth_block = divide_evenly(parts.size, depth_blocks).size
+    # The L2 cache holds a block of b, the next one, and what passes of a and c.
+    room = min(target.l2_bytes // 4 // itemsize, _MAX_PACKED)
+    matrices = product.batch_size * parts.pieces
+    worthwhile = product.c.size * product.depth // _THREAD_PRODUCTS
+    row_blocks, column_blocks = _blocks(
+        (matrices, rows, columns),
+        width,
+        most_panels=max(room // (depth_block * width), 1),
+        threads=max(min(worthwhile, target.threads), 1),
+        rows_for_b=_ROWS_TO_FETCH_B if b_panels.panel else _ROWS_TO_PACK_B,
+    )
+
+    is_interleaved = first == 1 and 0 < a.strides[0] < max(a.strides)
     args = ContractArgs(
         batch=index_over(product.batch_axes()),
         row=index_over(product.row_axes()),
@@ -184,11 +190,10 @@ def contract(target: Target, product: Product) -> list[Step]:
         depth_block=depth_block,
     )
     tasks = matrices * row_blocks.pieces * column_blocks.pieces
-    dtype = product.accumulator
     launch = LIBRARY.launch(
         target,
         "contract",
-        dtype,
+        product.accumulator,
         (a, b),
         (written,),
         args,

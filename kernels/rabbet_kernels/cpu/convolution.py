@@ -51,7 +51,7 @@ def conv(target: Target, call: Call) -> list[Step]:
     steps: list[Step] = []
     a = _patches(x, window, groups, steps)
     b, c = by_group(kernel, groups), by_group(y, groups)
-    return steps + multiply(target, Product(a, b, c, batch_rank=1))
+    return steps + multiply(target, Product(a, b, c, 1, pack_b_ahead=1 in call.invariant))
 
 
 def conv_kernel_grad(target: Target, call: Call) -> list[Step]:
@@ -111,7 +111,7 @@ def conv_input_grad(target: Target, call: Call) -> list[Step]:
         # Every block of rows packs b, so transposing it once beforehand pays.
         (b,) = contiguous([by_group(taps, groups).transpose(swapped)], steps)
         c = by_group(inputs, groups)
-        steps += multiply(target, Product(a, b, c, batch_rank=1))
+        steps += multiply(target, Product(a, b, c, 1, pack_b_ahead=1 in call.invariant))
     return steps
 
 

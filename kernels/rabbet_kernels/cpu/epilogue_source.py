@@ -30,6 +30,8 @@ def epilogue_kernel(
     distance from row to row of each of the others."""
     reads, writes = operands[: -len(results)], operands[-len(results) :]
     moving = [x for x in operands if x.access is not Access.FIXED and x.position not in per_column]
+    # The next block most likely lies below this one. It arrives while the kernel works on that.
+    streamed = [x for x in moving if x.moves_along_row and x in reads]
 
     def start(x: Pointer, shift: str = "") -> str:
         return f"{x.dtype}_s *p{x.position} = ({x.dtype}_s *)operands[{x.position}]{shift};"
@@ -48,6 +50,7 @@ def epilogue_kernel(
     counts = "LANES", "columns - c"
     per_vector = [
         *splats(Access.PER_ROW),
+        *(f"__builtin_prefetch(p{i} + c + rows * row{i}, 0, 2);" for i, _, _ in streamed),
         *loads(is_per_column=False),
         *render_body([x.dtype for x in reads], body),
         *whole_or_partial(*map(stores, counts)),
@@ -56,7 +59,7 @@ def epilogue_kernel(
     per_band = [
         *(start(x, f" + top * row{x.position}") for x in moving),
         *loads(is_per_column=True),
-        f"for (i64 left = least({_BAND}, rows - top); left; left--) {{",
+        f"for (i64 left = least({_BAND}, end - top); left; left--) {{",
         *indent(per_vector),
         "}",
     ]
@@ -64,8 +67,9 @@ def epilogue_kernel(
         *(f"const i64 row{i} = ((i64 *)operands[{len(operands)}])[{i}];" for i, _, _ in moving),
         *(start(x) for x in operands if x not in moving),
         *splats(Access.FIXED),
-        "rows += first_row, columns += first_column;",
-        f"for (i64 top = first_row; top < rows; top += {_BAND})",
+        "const i64 end = first_row + rows;",
+        "columns += first_column;",
+        f"for (i64 top = first_row; top < end; top += {_BAND})",
         "    for (i64 c = first_column; c < columns; c += LANES) {",
         *indent(indent(per_band)),
         "    }",

@@ -12,13 +12,14 @@ from rabbet_kernels.cpu.products import (
     result_columns,
 )
 from rabbet_kernels.cpu.target import Target
-from rabbet_kernels.ir.dtypes import ITEMSIZE, LONG_SUM
+from rabbet_kernels.ir.dtypes import LONG_SUM
 from rabbet_kernels.ir.plan import Step
 
 _MIN_ELEMENTS, _MIN_RUN = 1 << 17, 64  # Of b.
 _MAX_SUMMED_ROWS, _MAX_DOTTED_ROWS = 8, 12
 _MAX_TASKS, _MAX_SHARED_PARTS = 64, 8
 _STREAMS = 8  # Rows or columns of b that are read side by side.
+_COLUMN_BLOCK = 4096  # A row's sums stay in any L1 cache. It bears on how the depth is split.
 _WIDEST_VECTOR = 16
 _LONG_DOT = _WIDEST_VECTOR * LONG_SUM  # For a sum that the lanes of a vector share.
 
@@ -54,8 +55,7 @@ def few_rows(target: Target, product: Product) -> list[Step]:
     tasks = min(ceil_div(depth * columns, _MIN_ELEMENTS // 2), _MAX_TASKS)
     if rows <= _MAX_SUMMED_ROWS and b.strides[-1] == 1 and columns >= _MIN_RUN:
         name, b_stride = "sum_of_rows", b.strides[-2]
-        block = target.l1_bytes // 2 // ITEMSIZE["float32"]  # A row's sums stay in that cache.
-        column_blocks = Partition(block, ceil_div(columns, block))
+        column_blocks = Partition(_COLUMN_BLOCK, ceil_div(columns, _COLUMN_BLOCK))
         to_share = min(ceil_div(tasks, column_blocks.pieces), _MAX_SHARED_PARTS)
         parts = divide_evenly(depth, max(to_share, ceil_div(depth, LONG_SUM)), _STREAMS)
     elif rows <= _MAX_DOTTED_ROWS and a.strides[-1] == b.strides[-2] == 1 and depth >= _MIN_RUN:

@@ -1,4 +1,4 @@
-"""The cores that this process may use."""
+"""The cores that this process may use, and their caches."""
 
 import contextlib
 import math
@@ -21,6 +21,16 @@ def usable_cores() -> int:
             if quota > 0:
                 cores = min(cores, math.ceil(quota / period))
     return cores
+
+
+def cache_bytes(level: int, cpus: Path = Path("/sys/devices/system/cpu")) -> int | None:
+    """The size of a core's data cache at that level, if the system tells."""
+    for folder in sorted(cpus.glob(f"cpu{min(allowed_cores())}/cache/index*")):
+        with contextlib.suppress(OSError, ValueError):
+            own, kind, size = ((folder / name).read_text() for name in ("level", "type", "size"))
+            if int(own) == level and kind.strip() != "Instruction":
+                return int(size.strip().removesuffix("K")) << 10
+    return None
 
 
 def thread_count(sharers: int = 1) -> int:

@@ -13,7 +13,7 @@ DTYPES = ("float32", "float64", "int32")
 def multiply(target: Target, product: Product) -> list[Step]:
     """The columns of c are contiguous."""
     if product.is_of_matrices:
-        if not product.pack_b_ahead and (steps := few_rows(target, product)):
+        if steps := few_rows(target, product):
             return steps
         if product.columns == 1 and (steps := few_rows(target, product.transposed())):
             return steps
@@ -23,5 +23,5 @@ def multiply(target: Target, product: Product) -> list[Step]:
 def matmul(target: Target, call: Call) -> list[Step]:
     (a, b), (c,) = call.reads, call.writes
     batch_rank = len(c.shape) - 2
-    pack_b_ahead = 1 in call.invariant and batch_rank == 0
-    return multiply(target, Product(a, b, c, batch_rank, pack_b_ahead))
+    is_repeated = any(n > 1 and not stride for n, stride in zip(b.shape[:-2], b.strides))
+    return multiply(target, Product(a, b, c, batch_rank, 1 in call.invariant and not is_repeated))

@@ -9,7 +9,7 @@ class Target(NamedTuple):
     vector_bytes: int
     vector_registers: int
     threads: int  # Shares out the work, and never changes the order of a sum.
-    # Of one core. These are assumed, not read from the machine.
+    # Of one core. They decide the sizes of blocks, and never the order of a sum.
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rabbet_kernels.common.forks import fork_safe_lock
 from rabbet_kernels.common.naming import digest
+from rabbet_kernels.cpu.machine import cache_bytes
 from rabbet_kernels.cpu.target import Target
 from rabbet_kernels.errors import DeviceError
 
@@ -53,7 +54,10 @@ class Toolchain:
         self.fingerprint = digest("\n".join(facts).encode())
 
     def target(self, threads: int) -> Target:
-        return Target(self._vector_bytes, self._vector_registers, threads)
+        assumed = Target(self._vector_bytes, self._vector_registers, threads)
+        return assumed._replace(
+            l1_bytes=cache_bytes(1) or assumed.l1_bytes, l2_bytes=cache_bytes(2) or assumed.l2_bytes
+        )
 
     def run(self, flags: Sequence[str], source: str) -> str:
         command = [*self.command, "-x", "c", "-", *flags]

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from helpers import run_python
+from rabbet_kernels.cpu import machine
 
 SCRIPT = """
     import subprocess, warnings, numpy as np, rabbet
@@ -22,6 +23,17 @@ SCRIPT = """
 
 def builds(cache):
     return int(run_python(SCRIPT, RABBET_CACHE_DIR=str(cache), RABBET_EXECUTOR="c").stdout)
+
+
+def test_the_sizes_of_the_data_caches_are_read(tmp_path):
+    caches = [(1, "Instruction", "32K"), (1, "Data", "48K"), (2, "Unified", "1280K"), (3, "", "")]
+    for i, facts in enumerate(caches):
+        folder = tmp_path / f"cpu{min(machine.allowed_cores())}/cache/index{i}"
+        folder.mkdir(parents=True)
+        for name, fact in zip(("level", "type", "size"), facts):
+            (folder / name).write_text(f"{fact}\n")
+    sizes = [machine.cache_bytes(level, tmp_path) for level in (1, 2, 3, 4)]
+    assert sizes == [49_152, 1_310_720, None, None]
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true"])

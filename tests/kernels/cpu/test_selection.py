@@ -89,6 +89,31 @@ def test_products_are_right_for_caches_of_any_size(l1_bytes):
     assert_close(results, (expected, expected[:2]), 1e-5)
 
 
+def test_no_sum_depends_on_the_caches_or_the_threads():
+    a, b = normal(50, 1700), normal(1700, 333)
+
+    def products(cache_bytes, threads):
+        sizes = {"l1_bytes": cache_bytes // 16, "l2_bytes": cache_bytes, "threads": threads}
+        device = CpuDevice(target=devices.cpu().target._replace(**sizes))
+        with mock.patch.object(devices, "cpu", lambda: device):
+            return rabbet.jit(lambda a, b: (a @ b, a[:2] @ b, b.T @ b), executor="c")(a, b)
+
+    for small, large in zip(products(64 << 10, 1), products(4 << 20, 3)):
+        np.testing.assert_array_equal(small, large)
+
+
+@pytest.mark.parametrize("filters", [5, 48, 150])
+def test_a_grouped_convolution_packs_its_kernel_ahead(filters):
+    x, kernel = normal(2, 7, 6, 10), normal(2, 3, 5, 2 * filters)
+    weight = rabbet.Variable(kernel)
+    patches = np.lib.stride_tricks.sliding_window_view(x.astype("float64"), (2, 3), (1, 2))
+    expected = np.einsum(
+        "nhwgcij,ijcgf->nhwgf", patches.reshape(2, 6, 4, 2, 5, 2, 3), kernel.reshape(2, 3, 5, 2, -1)
+    )
+    actual = rabbet.jit(lambda x: nn.conv(x, weight), executor="c")(x)
+    assert_close(actual, expected.reshape(2, 6, 4, -1))
+
+
 def test_a_kernel_refuses_the_arguments_of_another():
     args = indexing.CheckIndexArgs(count=1, size=1, lowest=0)
     with pytest.raises(TypeError, match="random_bits takes RandomBitsArgs"):

@@ -1,17 +1,22 @@
 /* A product of any shape, a block at a time.
 
    The axes of batch, row and depth become small tables of offsets. So this is a matrix product in
-   any layout, and also a direct convolution, which reads its input where it lies. */
+   any layout, and also a direct convolution, which reads its input where it lies.
+
+   While a tile multiplies, it fetches a share of what comes next: of b in a block's first strips of
+   tiles, and of a in the others. */
 #include "epilogue.h"
 #include "microkernel.h"
 #include "products.h"
+
+#define LINE_ELEMENTS ((i64)(CACHE_LINE / sizeof(T)))
 
 typedef T Quartet __attribute__((vector_size(4 * sizeof(T)), aligned(sizeof(T))));
 
 typedef struct {
     T panels[MAX_PACKED], a_packed[MAX_DEPTH_BLOCK * TILE_ROWS];
     i64 a_packed_rows[TILE_ROWS], a_packed_depths[MAX_DEPTH_BLOCK];
-    i64 a_rows[MAX_ROW_BLOCK + TILE_ROWS], c_rows[MAX_ROW_BLOCK];
+    i64 a_rows[MAX_ROW_BLOCK + 2 * TILE_ROWS], c_rows[MAX_ROW_BLOCK + TILE_ROWS];
     i64 a_depths[MAX_DEPTH_BLOCK], b_depths[MAX_DEPTH_BLOCK];
 } ContractScratch;
 _Static_assert(sizeof(ContractScratch) <= SCRATCH_BYTES, "a block must fit a thread's scratch");
@@ -77,14 +82,16 @@ typedef struct {
     const i64 *a_rows, *c_rows, *a_depths;
     i64 rows, columns, depth, b_stride;
     int accumulate;
+    Lookahead ahead;
 } Tile;
 
 INLINE void contract_tile(const Tile *tile, const int rows, const int vectors) {
     TileSums sums;
     UNROLL for (int i = 0; i < rows; i++)
-        if (i < tile->rows) __builtin_prefetch(tile->c + tile->c_rows[i], 1);
-    multiply_tile(sums, rows, vectors, tile->depth, tile->a, listed(tile->a_rows), listed(tile->a_depths),
-                  tile->panel, tile->b_stride);
+        UNROLL for (int j = 0; j < vectors * LANES; j += LINE_ELEMENTS)
+            __builtin_prefetch(tile->c + tile->c_rows[i] + j, 1);
+    multiply_tile_fetching(sums, rows, vectors, tile->depth, tile->a, listed(tile->a_rows),
+                           listed(tile->a_depths), tile->panel, tile->b_stride, 1, tile->ahead);
     store_tile(sums, rows, vectors, tile->rows, tile->columns % LANES, tile->c, listed(tile->c_rows),
                tile->accumulate);
 }
@@ -117,17 +124,38 @@ OUT_OF_LINE void pack_if_transposed(Tile *tile, ContractScratch *s) {
     tile->a = s->a_packed, tile->a_rows = s->a_packed_rows, tile->a_depths = s->a_packed_depths;
 }
 
-/* With one narrow panel each row of a is read once, and the wait for it would be most of the time. */
-INLINE int streams_rows(const Tile *block) {
-    const i64 depth = block->depth, *at = block->a_depths;
-    return block->columns < TILE_COLUMNS && at[depth - 1] - at[0] == depth - 1 &&
-           block->a_rows[1] - block->a_rows[0] >= depth;
+/* The next block of b, which the first `strips` strips of tiles fetch between them. In bytes. */
+typedef struct { Lookahead first; i64 per_panel, per_strip, strips; } NextBlock;
+
+/* Each tile fetches a stretch of the panel that takes the place of its own. */
+INLINE NextBlock next_panels(const Tile *block, const T *panels, i64 panel_stride) {
+    const i64 bytes = block->b_stride * sizeof(T);
+    const i64 strips = least(ceil_div(block->rows, TILE_ROWS), 2 * ceil_div(bytes, CACHE_LINE));
+    const i64 step = least(ceil_div(bytes, strips), CACHE_LINE);
+    return (NextBlock){{(const char *)panels, step}, panel_stride * sizeof(T), block->depth * step, strips};
 }
 
-INLINE void prefetch_next_rows(const Tile *tile) {
-    for (i64 k = 0; k < tile->depth; k += 64 / sizeof(T))
-        UNROLL for (int i = TILE_ROWS; i < 2 * TILE_ROWS; i++)
-            __builtin_prefetch(tile->a + tile->a_rows[i] + tile->a_depths[k], 0, 2);
+/* Each tile fetches one cache line from each of the block's runs, which are `stride` apart. */
+INLINE NextBlock next_runs(const Tile *block, const T *b, i64 length, i64 stride) {
+    const i64 panels = ceil_div(block->columns, TILE_COLUMNS), lines = ceil_div(length, LINE_ELEMENTS);
+    return (NextBlock){{(const char *)b, stride * sizeof(T)}, CACHE_LINE, panels * CACHE_LINE, ceil_div(lines, panels)};
+}
+
+/* What the next strip of tiles will read of a. If that is not one stretch, it is fetched at once. */
+INLINE Lookahead next_rows(const Tile *tile) {
+    const i64 depth = tile->depth, *rows = tile->a_rows, *depths = tile->a_depths;
+    const i64 advance = rows[2 * TILE_ROWS - 1] - rows[TILE_ROWS - 1];
+    const i64 stride = depths[depth > 1] - depths[0];
+    if (advance == TILE_ROWS && stride > LINE_ELEMENTS) /* a is transposed. */
+        return (Lookahead){(const char *)(tile->a + rows[0] + depths[0] + 2 * LINE_ELEMENTS), stride * sizeof(T)};
+    if (advance >= 0 && advance <= TILE_ROWS * depth)
+        return (Lookahead){(const char *)(tile->a + rows[TILE_ROWS - 1] + depths[depth - 1]),
+                           ceil_div(advance * sizeof(T), depth)};
+    if (depths[depth - 1] - depths[0] == depth - 1)
+        for (i64 k = 0; k < depth; k += LINE_ELEMENTS)
+            UNROLL for (int i = TILE_ROWS; i < 2 * TILE_ROWS; i++)
+                __builtin_prefetch(tile->a + rows[i] + depths[k], 0, 2);
+    return (Lookahead){(const char *)tile->panel, 0};
 }
 
 /* Where a block lies in the result. There is no epilogue until the last of the depth. */
@@ -135,17 +163,19 @@ typedef struct { Epilogue epilogue; i64 row, column; } BlockEnding;
 #define EPILOGUE_ELEMENTS 1024 /* Enough to repay a call. */
 
 /* `block` is a tile that spans the whole block. */
-static void contract_block(const Tile *block, i64 panel_stride, BlockEnding ending, ContractScratch *s) {
-    const int is_streaming = streams_rows(block);
-    for (i64 i = 0, finished = 0; i < block->rows; i += TILE_ROWS) {
+static void contract_block(const Tile *block, i64 panel_stride, NextBlock next, BlockEnding ending,
+                           ContractScratch *s) {
+    for (i64 i = 0, strip = 0, finished = 0; i < block->rows; i += TILE_ROWS, strip++) {
         Tile tile = *block;
         tile.rows = least(TILE_ROWS, block->rows - i), tile.a_rows += i, tile.c_rows += i;
-        if (is_streaming && i + TILE_ROWS < block->rows) prefetch_next_rows(&tile);
+        const Lookahead of_a = next_rows(&tile);
+        const char *of_b = next.first.at + strip * next.per_strip;
         if (block->columns > 4 * TILE_COLUMNS && block->depth > 64) pack_if_transposed(&tile, s);
-        for (i64 j = 0; j < block->columns; j += TILE_COLUMNS) {
+        for (i64 j = 0; j < block->columns; j += TILE_COLUMNS, of_b += next.per_panel) {
             tile.columns = least(TILE_COLUMNS, block->columns - j);
             const int vectors = panel_vectors(tile.columns);
             tile.b_stride = block->b_stride ? block->b_stride : vectors * LANES;
+            tile.ahead = strip < next.strips ? (Lookahead){of_b, next.first.step} : (Lookahead){of_a.at, j ? 0 : of_a.step};
             contract_vectors[vectors - 1](&tile);
             tile.panel += panel_stride, tile.c += TILE_COLUMNS;
         }
@@ -170,33 +200,47 @@ KERNEL(contract, ContractArgs) {
     batch_offsets(&args->batch, task + neighbour, start);
     const T *b = (const T *)operands[B] + start[B];
     T *c = (T *)operands[C] + start[C] + part * args->c_part_stride + first_column;
+    const Epilogue epilogue = operands + 3;
 
     ContractScratch *s = scratch;
     list_offsets(row, A, first_row, rows, s->a_rows);
     list_offsets(row, C, first_row, rows, s->c_rows);
     /* A short last tile computes its spare rows from real memory, and drops them. */
-    for (int i = 0; i < TILE_ROWS; i++) s->a_rows[rows + i] = s->a_rows[rows - 1];
+    for (int i = 0; i < 2 * TILE_ROWS; i++) s->a_rows[rows + i] = s->a_rows[rows - 1];
+    for (int i = 0; i < TILE_ROWS; i++) s->c_rows[rows + i] = s->c_rows[rows - 1];
 
     Tile block = {(const T *)operands[A] + start[A], s->panels, c, s->a_rows, s->c_rows, s->a_depths,
                   rows, columns, .b_stride = args->b_panels.depth};
-    const i64 end = least(depth->size, (part + 1) * args->parts.size);
-    for (i64 k = part * args->parts.size; k < end; k += block.depth, block.accumulate = 1) {
+    const i64 first = part * args->parts.size, end = least(depth->size, first + args->parts.size);
+    for (i64 k = first; k < end; k += block.depth, block.accumulate = 1) {
         block.depth = least(args->depth_block, end - k);
         list_offsets(depth, A, k, block.depth, s->a_depths);
-        i64 panel_stride = args->b_panels.panel;
+        /* After its last block, a thread most often goes on to the next columns. */
+        const int is_last = k + block.depth == end;
+        const i64 next_k = is_last ? first : k + block.depth, next_column = first_column + is_last * columns;
+        const i64 stride = args->b_column_stride;
+        i64 panel_stride = args->b_panels.panel, next_depth;
+        list_offsets(depth, B, next_k, 1, &next_depth);
+        NextBlock next = {0};
         if (panel_stride) {
             block.panel = b + first_column / TILE_COLUMNS * panel_stride + k * block.b_stride;
+            const T *panels = b + next_column / TILE_COLUMNS * panel_stride + next_k * block.b_stride;
+            next = block.b_stride > TILE_COLUMNS ? next_runs(&block, panels, columns, block.b_stride)
+                                                 : next_panels(&block, panels, panel_stride);
         } else {
-            const i64 stride = args->b_column_stride;
             list_offsets(depth, B, k, block.depth, s->b_depths);
             pack_block(s->panels, b + first_column * stride, s->b_depths, block.depth, columns, stride);
             panel_stride = TILE_COLUMNS * block.depth;
+            const T *corner = b + next_column * stride + next_depth;
+            next = stride == 1 ? next_runs(&block, corner, columns, s->b_depths[block.depth > 1] - s->b_depths[0])
+                               : next_runs(&block, corner, block.depth, stride);
         }
+        if (next_column >= args->columns) next.strips = 0;
         BlockEnding ending = {0};
-        if (has_epilogue(operands + 3) && k + block.depth == end)
-            ending = (BlockEnding){operands + 3, start[C] / args->result_columns + first_row,
+        if (is_last && has_epilogue(epilogue))
+            ending = (BlockEnding){epilogue, start[C] / args->result_columns + first_row,
                                    start[C] % args->result_columns + first_column};
-        contract_block(&block, panel_stride, ending, s);
+        contract_block(&block, panel_stride, next, ending, s);
     }
     return 0;
 }

@@ -5,6 +5,7 @@
 #include "typed.h"
 
 #define MAX_TILE_ROWS 16 /* A tile that is one vector wide may have more than TILE_ROWS. */
+#define CACHE_LINE 64
 #define TILE_COLUMNS (TILE_VECTORS * LANES)
 typedef Vector TileSums[MAX_TILE_ROWS][TILE_VECTORS];
 
@@ -14,18 +15,27 @@ INLINE Offsets listed(const i64 *list) { return (Offsets){1, list, 0}; }
 INLINE Offsets strided(i64 stride) { return (Offsets){0, 0, stride}; }
 INLINE i64 offset_at(Offsets offsets, i64 i) { return offsets.is_listed ? offsets.list[i] : i * offsets.stride; }
 
-/* sums[row][column] = the sum over depth of a[row, depth] * b[depth][column]. */
-INLINE void multiply_tile(TileSums sums, const int rows, const int vectors, i64 depth,
-                          const T *a, Offsets a_rows, Offsets a_depths, const T *b, i64 b_stride) {
+/* Memory that a later tile needs, and that this one fetches meanwhile, `step` bytes at each depth. */
+typedef struct { const char *at; i64 step; } Lookahead;
+
+/* sums[row][column] = the sum over depth of a[row, depth] * b[depth][column]. At each depth there
+   are so many `fetches`, 0 to 2, from `ahead`. Each is good for a step of a cache line. */
+INLINE void multiply_tile_fetching(TileSums sums, const int rows, const int vectors, i64 depth, const T *a,
+                                   Offsets a_rows, Offsets a_depths, const T *b, i64 b_stride,
+                                   const int fetches, Lookahead ahead) {
     const T *row[MAX_TILE_ROWS];
     UNROLL for (int i = 0; i < rows; i++) {
         row[i] = a + offset_at(a_rows, i);
         if (a_rows.is_listed) __asm__("" : "+r"(row[i])); /* Keeps GCC from redoing that sum at every depth. */
         UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = (Vector){0};
     }
-#define ADD_PRODUCTS(a_element)                 \
-    UNROLL for (int i = 0; i < rows; i++)       \
-        UNROLL for (int v = 0; v < vectors; v++) sums[i][v] += (a_element) * ((const Vector *)b)[v]
+#define ADD_PRODUCTS(a_element) do {                                                                \
+    if (fetches) __builtin_prefetch(ahead.at, 0, 2);                                                \
+    if (fetches > 1) __builtin_prefetch(ahead.at + ahead.step / 2, 0, 2);                           \
+    ahead.at += ahead.step;                                                                         \
+    UNROLL for (int i = 0; i < rows; i++)                                                           \
+        UNROLL for (int v = 0; v < vectors; v++) sums[i][v] += (a_element) * ((const Vector *)b)[v]; \
+} while (0)
     if (a_depths.is_listed) {
         _Pragma("GCC unroll 2")
         for (const i64 *k = a_depths.list, *end = k + depth; k < end; k++, b += b_stride) ADD_PRODUCTS(row[i][*k]);
@@ -33,6 +43,11 @@ INLINE void multiply_tile(TileSums sums, const int rows, const int vectors, i64 
         for (i64 k = 0; k < depth; k++, a += a_depths.stride, b += b_stride) ADD_PRODUCTS(a[offset_at(a_rows, i)]);
     }
 #undef ADD_PRODUCTS
+}
+
+INLINE void multiply_tile(TileSums sums, const int rows, const int vectors, i64 depth,
+                          const T *a, Offsets a_rows, Offsets a_depths, const T *b, i64 b_stride) {
+    multiply_tile_fetching(sums, rows, vectors, depth, a, a_rows, a_depths, b, b_stride, 0, (Lookahead){0});
 }
 
 /* Stores the first `wanted` rows in c, or adds them to it. The last vector of a row has only `tail`

@@ -2,6 +2,8 @@
 #pragma once
 #include "typed.h"
 
+INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+
 enum { A, B, C }; /* The operands. */
 
 INLINE i64 stride_in(const ProductAxis *axis, int operand) {
