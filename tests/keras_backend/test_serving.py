@@ -7,6 +7,7 @@ from keras import layers
 
 from helpers import in_a_thread
 from rabbet.core.state import Cell
+from rabbet.runtime.jit import Compiled
 
 X = np.ones((4, 8), "float32")
 
@@ -96,3 +97,31 @@ def test_a_failed_set_weights_changes_none():
     with pytest.raises(ValueError, match="not compatible"):
         model.set_weights([np.ones((8, 8)), np.ones((8, 7))])
     assert not np.any(model.get_weights())
+
+
+def test_a_repeated_request_follows_every_change_and_owns_its_result(executor):
+    model = keras.Sequential([keras.Input((8,)), layers.Dense(2), layers.Rescaling(2.0)])
+    model.set_weights([np.ones((8, 2)), np.zeros(2)])
+
+    def answers(x):
+        results = [model.predict_on_batch(x) for _ in range(3)]
+        results[1] += 1
+        assert all(type(y) is np.ndarray for y in results)
+        return {*results[0].ravel(), *results[2].ravel()}
+
+    strided = np.ones((4, 16), "float32")[:, ::2]
+    assert answers(X) == answers(strided) == answers(X.astype(">f4")) == answers(X[:1]) == {16}
+    model.layers[1].scale = 3.0
+    assert answers(X) == {24}
+    model.weights[1].assign(np.ones(2))
+    assert answers(X) == {27}
+    calls, model.run_eagerly = [], True
+    model.layers[1].call = lambda x: calls.append(1) or x
+    assert answers(X) == {9} and len(calls) == 3
+
+
+def test_a_repeated_request_takes_the_shortcut(monkeypatch):
+    model = twins()
+    expected = model.predict_on_batch(X)
+    monkeypatch.delattr(Compiled, "__call__")
+    np.testing.assert_array_equal(model.predict_on_batch(X), expected)

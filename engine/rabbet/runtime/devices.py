@@ -18,6 +18,10 @@ from rabbet_kernels.cuda.device import CudaDevice
 from rabbet_kernels.errors import DeviceError
 
 EXECUTORS = ("cuda", "c", "numpy")
+# `os.environ.get` raises and catches two exceptions for an unset name, a tenth of a small call.
+_raw_setting = functools.partial(
+    vars(os.environ)["_data"].get, os.environ.encodekey("RABBET_EXECUTOR")
+)
 
 
 class Executor(NamedTuple):
@@ -107,10 +111,12 @@ def _choose(executor: str | None, setting: str | None, place: str | None) -> Exe
 
 def choose(executor: str | None = None) -> Executor:
     """`executor` comes first, then a `device` block, then RABBET_EXECUTOR, then the fastest."""
-    key = (executor, os.environ.get("RABBET_EXECUTOR"), context.place)
+    key = (executor, _raw_setting(), context.place)
     if (chosen := machine.choices.get(key)) is None:
         with _lock:
-            chosen = machine.choices[key] = _choose(*key)
+            chosen = machine.choices[key] = _choose(
+                executor, os.environ.get("RABBET_EXECUTOR"), context.place
+            )
     return chosen
 
 

@@ -1,5 +1,6 @@
 """Running a traced function on the chosen executor, from any number of threads at once."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from rabbet.compiler.pipeline import compile_graph
@@ -21,12 +22,8 @@ Runner = Callable[[Sequence[Storage]], Sequence[Storage]]
 class _NumpyRunner:
     def __init__(self, traced: Traced) -> None:
         self._traced, self._written = traced, traced.cells[: traced.written]
-        self._claim = Claim.on(traced.cells, self._written)
 
-    def __call__(self, arrays: Sequence[Storage]) -> list[Storage]:
-        return holding(self._claim, self._run, arrays)
-
-    def _run(self, arrays: Sequence[Storage]) -> list[Storage]:
+    def run(self, arrays: Sequence[Storage]) -> list[Storage]:
         graph, cells, written = self._traced
         # A result may be a view of an argument, which its owner is free to change later.
         arguments = [Tensor.holding(on_host(x).copy()) for x in arrays]
@@ -44,12 +41,8 @@ class _DeviceRunner:
         self._program = device.load(self._plan)
         self._binding = Binding(self._plan, traced.cells, traced.written, device)
         self._written = traced.cells[: traced.written]
-        self._claim = Claim.on(traced.cells, self._written)
 
-    def __call__(self, arrays: Sequence[Storage]) -> Sequence[Storage]:
-        return holding(self._claim, self._run, arrays)
-
-    def _run(self, arrays: Sequence[Storage]) -> Sequence[Storage]:
+    def run(self, arrays: Sequence[Storage]) -> Sequence[Storage]:
         if watch := active_stopwatch.get():
             watch.prepare(self._plan, self._written)
         if self._written:
@@ -63,7 +56,7 @@ class _DeviceRunner:
         return self._program.run(addresses, arrays, wait=not context.runs_ahead)
 
 
-def make_runner(traced: Traced, executor: devices.Executor) -> Runner:
+def _runner(traced: Traced, executor: devices.Executor) -> _DeviceRunner | _NumpyRunner:
     if executor.name != "numpy":
         try:
             return _DeviceRunner(traced, devices.open_device(executor))
@@ -72,3 +65,8 @@ def make_runner(traced: Traced, executor: devices.Executor) -> Runner:
                 raise
             devices.give_up(executor.name, error)
     return _NumpyRunner(traced)
+
+
+def make_runner(traced: Traced, executor: devices.Executor) -> Runner:
+    claim = Claim.on(traced.cells, traced.cells[: traced.written])
+    return functools.partial(holding, claim, _runner(traced, executor).run)

@@ -23,8 +23,8 @@ from rabbet.guards.reads import Reads
 from rabbet.ops.creation import host_array, tensor
 from rabbet.runtime import devices
 from rabbet.runtime.executors import Runner, make_runner
-from rabbet_kernels.common.program import Storage
-from rabbet_kernels.ir.dtypes import NAMES
+from rabbet_kernels.common.program import Storage, on_host
+from rabbet_kernels.ir.dtypes import NAMES, Array
 
 _ATTEMPTS = 3  # At a trace during which no other thread changes what it reads.
 _DATA = (Tensor, np.ndarray, np.generic)
@@ -80,6 +80,7 @@ class _Specialized(NamedTuple):
     run: Runner | None  # None if the function cannot be traced, and runs eagerly.
     arguments: _Template  # Keeps alive the leaves whose ids are in the key.
     results: _Template | None
+    returns_one_tensor: bool
 
 
 @Configurable.register
@@ -140,6 +141,22 @@ class Compiled:
             self._on_fallback(refusal)
         return result
 
+    def rerun(self, structure: optree.PyTreeSpec, x: Array) -> Array | None:
+        """A shortcut from one array, in arguments of that `structure`, to a new one.
+
+        It gives None unless such a call has been compiled, and its result is one tensor.
+        """
+        if context.frame is not None or context.tapes or x.dtype not in _TAKEN_AS_THEY_ARE:
+            return None
+        key = devices.choose(self._executor), structure, True, (x.shape, x.dtype)
+        entry = self._entries.find(key)
+        if entry is None or entry.run is None or not entry.returns_one_tensor:
+            return None
+        try:
+            return on_host(entry.run([x])[0]).copy()
+        except OutgrownError:
+            return None
+
     def run_eagerly(self, /, *args: Any, **kwargs: Any) -> Any:
         """Op by op, on the same arguments as a trace would see, and as one transaction."""
         template, data = _take_apart((args, kwargs), _is_argument)
@@ -179,7 +196,10 @@ class Compiled:
                 if not reads.was_disturbed:
                     break
             guards = reads.guards()
-            entry = _Specialized(traced and make_runner(traced, executor), arguments, results)
+            is_one = results is not None and results.holes == [0] and results.structure.is_leaf()
+            entry = _Specialized(
+                traced and make_runner(traced, executor), arguments, results, is_one
+            )
             if not reads.was_disturbed:
                 self._entries.add(key, guards, entry)
             return entry, refusal

@@ -3,15 +3,13 @@
 import contextlib
 from typing import Any
 
-import numpy as np
-from keras.src import tree
 from keras.src.callbacks import Callback, CallbackList
 from keras.src.trainers.epoch_iterator import EpochIterator
 from keras.src.utils.python_utils import pythonify_logs
 
 from keras_rabbet.src.parallel import job
 from keras_rabbet.src.parallel.sharding import ShardingAdapter
-from keras_rabbet.src.training.batches import with_arrays
+from keras_rabbet.src.training.batches import as_arrays, with_arrays
 from keras_rabbet.src.training.default_steps import Logs
 from rabbet.core.context import context
 from rabbet.runtime.devices import running_ahead
@@ -81,13 +79,14 @@ def predict_batches(
     model: Any, batches: EpochIterator, hooks: CallbackList, is_sharded: bool
 ) -> list[Any]:
     """The outputs for each batch, until a callback stops the pass."""
-    outputs = []
-    with _looping(_watches_batches(hooks, "predict")):
+    outputs, is_watched = [], _watches_batches(hooks, "predict")
+    with _looping(is_watched):
         for first, last, data in batches:
-            hooks.on_predict_batch_begin(first)
-            result = model.predict_function(data)
-            outputs.append(tree.map_structure(np.asarray, result, none_is_leaf=False))
-            hooks.on_predict_batch_end(last, {"outputs": outputs[-1]})
+            if is_watched:
+                hooks.on_predict_batch_begin(first)
+            outputs.append(as_arrays(model.predict_function(data)))
+            if is_watched:
+                hooks.on_predict_batch_end(last, {"outputs": outputs[-1]})
             if should_stop(model, "stop_predicting") if is_sharded else model.stop_predicting:
                 break
     return outputs

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import optree
 from keras.src import tree
 from keras.src.backend import config
 from keras.src.callbacks import CallbackList
@@ -35,10 +36,11 @@ from keras_rabbet.src.training.batches import concatenate, first_batch, with_arr
 from keras_rabbet.src.training.default_steps import DefaultSteps, Logs
 from keras_rabbet.src.training.step_function import StepFunction
 from keras_rabbet.src.variable import restoring
-from rabbet import Tensor
 
 patches.install()  # Of the modules that Keras must load, this is the last.
 
+# That of a step's arguments, for the batch `(x,)`.
+_ONE_INPUT = optree.treespec_tuple([optree.treespec_tuple([optree.treespec_leaf()])])
 _last = operator.itemgetter(-1)
 
 
@@ -263,7 +265,9 @@ class Trainer(DefaultSteps):
 
     def predict_on_batch(self, x: Any) -> Any:
         self.make_predict_function()
-        result = self.predict_function([(x,)])
-        if type(result) is Tensor:  # Keras's walk of a nest takes as long as a small model.
-            return result.array.copy()
-        return tree.map_structure(np.array, result, none_is_leaf=False)
+        function = self.predict_function
+        is_plain = type(x) is np.ndarray and type(function) is StepFunction and not self.run_eagerly
+        # The way through nests and tensors takes longer than a small model.
+        if is_plain and (result := function.compiled.rerun(_ONE_INPUT, x)) is not None:
+            return result
+        return tree.map_structure(np.array, function([(x,)]), none_is_leaf=False)

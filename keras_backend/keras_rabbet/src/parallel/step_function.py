@@ -13,7 +13,7 @@ from keras_rabbet.src.output_spec import compute_output_spec
 from keras_rabbet.src.parallel import job
 from keras_rabbet.src.parallel.replica import Payloads, Replica
 from keras_rabbet.src.parallel.sharding import Shard, exchange_shards
-from keras_rabbet.src.training.batches import as_batch, concatenate
+from keras_rabbet.src.training.batches import as_arrays, as_batch, concatenate
 from keras_rabbet.src.training.slots import add_slots
 from keras_rabbet.src.training.step_function import StepFunction
 from rabbet import distributed
@@ -52,7 +52,7 @@ class ParallelStepFunction(StepFunction):
         if not self._is_predicting:
             return self._execute(as_batch(self._model, shard.batch), counts)
         outputs = self._execute(as_batch(self._model, shard.batch), counts) if own else None
-        outputs = tree.map_structure(np.asarray, outputs, none_is_leaf=False)
+        outputs = as_arrays(outputs)
         parts = group.exchange("gathering predictions", outputs)
         return concatenate([part for part, count in zip(parts, shard.samples) if count])
 

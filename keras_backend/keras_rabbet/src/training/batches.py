@@ -9,6 +9,7 @@ from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
 
 from keras_rabbet.src.base.conversion import convert_to_tensor, is_kept_wide
 from keras_rabbet.src.base.inputs import is_scipy_sparse
+from rabbet import Tensor
 
 _ARRAY_OR_NONE = frozenset([np.ndarray, type(None)])
 
@@ -69,6 +70,13 @@ def first_batch(adapter: Any) -> Any:
     for batch in adapter.get_numpy_iterator():
         return batch
     raise ValueError("The model needs at least one sample, but `x` holds none.")
+
+
+def as_arrays(outputs: Any) -> Any:
+    """A nest of tensors as one of read-only arrays."""
+    if type(outputs) is Tensor:  # Keras's walk of a nest takes as long as a small model.
+        return np.asarray(outputs)
+    return tree.map_structure(np.asarray, outputs, none_is_leaf=False)
 
 
 def concatenate(batches: list[Any]) -> Any:
