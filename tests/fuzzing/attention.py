@@ -8,6 +8,7 @@ import optree
 import rabbet as rb
 from fuzzing import harness
 from fuzzing.common import assert_equal, pulled_back, signs, tensors
+from rabbet.core.primitive import TINY
 from rabbet.numerics import random
 
 
@@ -96,12 +97,13 @@ def _program(dice, shape, shift, is_finite):
     """The function, and whether it must reach the kernels."""
     score, combine = _products(dice, shape[1])
     cap, scale = dice.pick(None, None, None, 3.0), dice.pick(1, 0.25, -0.3)
-    has_bias, bias_learns = dice.chance(0.4), dice.chance(0.5)
+    has_bias, bias_learns, outer_scale = dice.chance(0.4), dice.chance(0.5), dice.pick(1, 0.5)
     mask = _mask(dice, shape, shift) if dice.chance(0.75) else None
     fill, is_inverted = dice.pick(-1e9, -1e9, -2e38, -np.inf, -5.0), dice.chance(0.2)
     zeroes = mask and fill > -np.inf and not is_inverted and dice.chance(0.4)
     # A row of NaN that is all dropped would come out as NaN, and not as 0.
-    rate = dice.pick(0, 0, 0.1, 0.6) if shape[3] > 40 or (is_finite and fill > -np.inf) else 0
+    may_drop = (shape[3] > 40 and not zeroes) or (is_finite and fill > -np.inf)
+    rate = dice.pick(0, 0, 0.1, 0.6) if may_drop else 0
     noise = [*(dice.pick(n, n, n, 1) for n in shape[:3]), shape[3]]
     seed = rb.tensor(dice.rng.integers(0, 2**32, 2), "uint32")
     spoiler = dice.pick(*[None] * 12, "reader", "stopped")
@@ -111,6 +113,7 @@ def _program(dice, shape, shift, is_finite):
         scores = rb.tanh(scores / cap) * cap if cap else scores
         if has_bias:
             scores = scores + (bias if bias_learns else rb.stop_gradient(bias))
+            scores = scores * outer_scale
         if mask:
             seen = mask()
             scores = rb.where(~seen, fill, scores) if is_inverted else rb.where(seen, scores, fill)
@@ -120,13 +123,11 @@ def _program(dice, shape, shift, is_finite):
             weights = rb.where(random.uniform(seed, noise) >= rate, weights * (1 / (1 - rate)), 0)
         if spoiler == "stopped":
             weights = rb.stop_gradient(weights)
-        return (
-            combine(weights, v) + (weights * weights).mean() * (spoiler == "reader")
-            if spoiler
-            else combine(weights, v)
-        )
+        output = combine(weights, v)
+        return output + (weights * weights).mean() if spoiler == "reader" else output
 
-    return attend, not spoiler
+    # A tiny draw is folded into a constant, which is not recognised as dropout.
+    return attend, not spoiler and not (rate and np.prod(noise) <= TINY)
 
 
 def _with_one_kind_of_fault(nest):
@@ -139,7 +140,7 @@ def _with_one_kind_of_fault(nest):
 
 def check(dice):
     batch, shared, groups = dice.pick(1, 2, 3), dice.pick(1, 2, 5), dice.pick(1, 1, 2, 3)
-    queries, keys = (dice.pick(9, 16, 31, 64, 65, 100, 150) for _ in range(2))
+    queries, keys = (dice.pick(2, 9, 16, 31, 64, 65, 100, 150) for _ in range(2))
     depth, width = (dice.pick(2, 5, 16, 24, 33, 64, 70) for _ in range(2))
     if dice.chance(0.1):
         batch, shared, queries, keys = 1, dice.pick(1, 2), dice.pick(20, 700), dice.pick(3, 300)
@@ -174,5 +175,5 @@ def check(dice):
     for i, (a, b) in enumerate(zip(actual, expected, strict=True)):
         assert_equal(np.isnan(a), np.isnan(b), f"what is not finite in result {i}")
         assert_equal(np.nan_to_num(a), np.nan_to_num(b), f"result {i}", slack=5e-5)
-    if program.must_fuse:
+    if program.must_fuse and (trains or queries >= 32 or keys <= 64):
         assert launches["attention"] and bool(launches["attention_grad"]) == trains, launches

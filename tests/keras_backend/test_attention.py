@@ -160,7 +160,7 @@ def test_mixed_precision_reaches_the_kernels():
     assert launches(plan_of(training(model), tokens(32))) == (1, 1)
 
 
-@pytest.mark.parametrize(("queries", "expected"), [(20, 1), (1, 0)])
+@pytest.mark.parametrize(("queries", "expected"), [(40, 1), (1, 0)])
 def test_a_prompt_is_fused_against_a_cache_and_one_token_is_not(queries, expected):
     decoder = keras_hub.layers.TransformerDecoder(8, 2)
     inputs = normal(2, queries, 8), normal(2, 2, 90, 2, 4), rabbet.tensor(37)
@@ -171,6 +171,13 @@ def test_a_prompt_is_fused_against_a_cache_and_one_token_is_not(queries, expecte
     eager = step(*inputs)
     assert launches(plan_of(step, *inputs)) == (expected, 0)
     assert_close(rabbet.jit(step, executor="c")(*inputs), eager)
+
+
+def test_decoding_indexes_shared_heads():
+    layer, x, cache = GQA(4, 6, 2), normal(2, 1, 8), normal(2, 90, 8)
+    eager = layer(x, cache)
+    assert launches(plan_of(layer, x, cache)) == (1, 0)
+    assert_close(rabbet.jit(layer, executor="c")(x, cache), eager)
 
 
 def test_scores_that_are_returned_are_computed_once():

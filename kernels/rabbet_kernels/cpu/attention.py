@@ -28,8 +28,9 @@ _OPERANDS = (
 _PADDING = 16
 # The queries that share a copy of each tile of keys, and those queries times a head's size. The
 # gradient keeps five matrices of that many floats in its scratch memory.
-_MAX_GROUP, _GROUP_ELEMENTS = 256, 1 << 15
-_TILE, _LARGE_HEAD = 64, 256  # Keys, and the size above which a tile has only _PADDING of them.
+_MAX_GROUP, _GROUP_ELEMENTS = 512, 1 << 15
+_TILE, _LARGE_HEAD = 64, 256  # Keys, and the size above which a tile has half as many.
+_TASKS_PER_THREAD = 8
 _FEW_TASKS = 8  # With fewer heads than this, their queries are split more finely.
 
 
@@ -133,7 +134,7 @@ def _launch(
         items_per_task=chunks.size,
         parts=parts,
         group=group,
-        tile=_PADDING if max(query.shape[-1], value.shape[-1]) > _LARGE_HEAD else _TILE,
+        tile=_TILE // 2 if max(query.shape[-1], value.shape[-1]) > _LARGE_HEAD else _TILE,
         queries=query.shape[axis],
         keys=keys,
         depth=query.shape[-1],
@@ -153,7 +154,10 @@ def _launch(
 def attention(target: Target, call: Call) -> list[Step]:
     form, steps = call.params["form"], list[Step]()
     reads, writes = _named_reads(call, steps), dict(zip(("output", "statistics"), call.writes))
-    return [*steps, _launch(FORWARD, target, form, reads, writes, *_groups(target, form, reads))]
+    groups = _groups(target, form, reads)
+    tasks = _TASKS_PER_THREAD * target.threads
+    parts = min(groups.pieces, ceil_div(tasks, _items(form, reads["query"])))
+    return [*steps, _launch(FORWARD, target, form, reads, writes, groups.size, parts)]
 
 
 def attention_grad(target: Target, call: Call) -> list[Step]:

@@ -7,20 +7,18 @@ typedef struct {
     int is_pending, may_skip, has_skipped, has_sums;
 } __attribute__((aligned(VECTOR_BYTES))) QueryBlock;
 
-INLINE float32_v larger(float32_v a, float32_v b) { return select(float32, a > b, a, b); }
-
 /* Turns scores into powers. `kept` gets the factors by which earlier sums shrink. */
 INLINE void exponentiate(QueryBlock *block, const Patch *patch, float *scores, float *kept) {
     EACH_QUERY_VECTOR(v, patch) {
         const float32_v before = CELL(block->peaks, 0, v);
         float32_v peak = before, other = before, total = {0};
         for (i64 j = patch->low, last = patch->high - 1; j <= last; j += 2)
-            peak = larger(CELL(scores, j, v), peak), other = larger(CELL(scores, least(j + 1, last), v), other);
-        CELL(block->peaks, 0, v) = peak = larger(peak, other);
+            peak = at_least(peak, CELL(scores, j, v)), other = at_least(other, CELL(scores, least(j + 1, last), v));
+        CELL(block->peaks, 0, v) = peak = at_least(peak, other);
         peak = select(float32, peak == FLOAT(-INFINITE), FLOAT(0), peak); /* A later tile may be finite. */
         _Pragma("GCC unroll 4")
-        EACH_KEY(j, patch) total += CELL(scores, j, v) = exp_float32(CELL(scores, j, v) - peak);
-        CELL(kept, 0, v) = exp_float32(before - peak);
+        EACH_KEY(j, patch) total += CELL(scores, j, v) = power_of(CELL(scores, j, v), peak);
+        CELL(kept, 0, v) = power_of(before, peak);
         CELL(block->totals, 0, v) = CELL(block->totals, 0, v) * CELL(kept, 0, v) + total;
     }
 }
@@ -45,7 +43,7 @@ INLINE void finish_block(const Head *head, QueryBlock *block, i64 query, i64 que
     for (query = first, block = blocks; query < end; query += QUERY_BLOCK, block++) if (block->is_pending)
 
 /* The queries from `first` to `end` share each copy of a tile. */
-OUT_OF_LINE void attend(const Head *head, i64 first, i64 end, float *scratch) {
+OUT_OF_LINE void attend(Head *head, i64 first, i64 end, float *scratch) {
     const AttentionArgs *args = head->args;
     const i64 depth = args->depth, width = args->width, tile = args->tile;
     float *keys = take_floats(&scratch, tile * padded(depth)), *values = take_floats(&scratch, tile * padded(width));
@@ -66,17 +64,22 @@ OUT_OF_LINE void attend(const Head *head, i64 first, i64 end, float *scratch) {
             fill_floats(block->peaks, QUERY_BLOCK, -INFINITE), fill_floats(block->totals, QUERY_BLOCK, 0);
             block->has_skipped = block->has_sums = 0;
         }
+        int are_all_finite = 1;
         for (patch.key = 0; patch.key < args->keys; patch.key += tile) {
             patch.keys = least(tile, args->keys - patch.key);
-            /* A weight of 0 makes NaN of a value that is not finite. */
-            const int is_finite = read_rows(values, rows_from(head->rows[OF_VALUE], patch.key), patch.keys, width, 1);
+            const HeadRows value_rows = rows_from(head->rows[OF_VALUE], patch.key);
+            const int is_finite = head->is_finite || read_rows(values, value_rows, patch.keys, width, 1);
+            are_all_finite &= is_finite;
             int has_keys = 0;
             EACH_PENDING(block, patch.query) {
                 patch.queries = least(QUERY_BLOCK, end - patch.query);
                 const int has_work = find_seen(head, &patch, block->may_skip && is_finite);
                 block->has_skipped |= !has_work || patch.high - patch.low < patch.keys;
                 if (!has_work) continue;
-                if (!has_keys++) read_rows(keys, rows_from(head->rows[OF_KEY], patch.key), patch.keys, depth, 1);
+                if (!has_keys++) {
+                    read_rows(keys, rows_from(head->rows[OF_KEY], patch.key), patch.keys, depth, 1);
+                    if (head->is_finite) read_rows(values, value_rows, patch.keys, width, 1);
+                }
                 find_scores(head, &patch, scores, block->queries, keys, spare, spare);
                 exponentiate(block, &patch, scores, kept);
                 if (head->rows[OF_SEED].first) find_kept(head, &patch);
@@ -85,7 +88,7 @@ OUT_OF_LINE void attend(const Head *head, i64 first, i64 end, float *scratch) {
                          QUERY_BLOCK, width, patch.queries, patch.high - patch.low, block->has_sums++ ? kept : 0);
             }
         }
-        is_pending = 0;
+        head->is_finite = are_all_finite, is_pending = 0;
         EACH_PENDING(block, patch.query) {
             finish_block(head, block, patch.query, least(QUERY_BLOCK, end - patch.query));
             is_pending |= block->is_pending;
@@ -93,13 +96,4 @@ OUT_OF_LINE void attend(const Head *head, i64 first, i64 end, float *scratch) {
     }
 }
 
-KERNEL(attention, AttentionArgs) {
-    /* Under a causal mask the last queries have the most to do, so they go first. */
-    const i64 first = (args->parts - 1 - task % args->parts) * args->group, item = task / args->parts * args->items_per_task;
-    for (i64 i = item; i < least(item + args->items_per_task, args->items); i++) {
-        Head head;
-        find_head(&head, args, operands, i, 0);
-        attend(&head, first, least(first + args->group, args->queries), scratch);
-    }
-    return 0;
-}
+KERNEL(attention, AttentionArgs) { return for_each_group(args, operands, task, scratch, attend); }

@@ -13,6 +13,9 @@ typedef struct {
     const AttentionArgs *args;
     HeadRows rows[HEAD_OPERANDS];
     i64 first_draw;
+    /* A weight of 0 makes NaN of what is not finite, so a tile is read even if it is to be skipped.
+       This is set once a group has found all tiles finite. */
+    int is_finite;
 } Head;
 
 /* A block of queries against a tile of keys, of which only those from `low` to `high` need work. */
@@ -40,7 +43,20 @@ OUT_OF_LINE void find_head(Head *head, const AttentionArgs *args, char *const *o
         char *first = operand->position < 0 ? 0 : operands[operand->position];
         head->rows[i] = (HeadRows){first && i != OF_SEED ? first + offsets[i] + part * operand->part_stride : first, operand->row_stride};
     }
-    head->args = args, head->first_draw = offsets[OF_SEED];
+    head->args = args, head->first_draw = offsets[OF_SEED], head->is_finite = 0;
+}
+
+/* The parts of an item take its groups of queries in turn, so a causal mask leaves them like work. */
+INLINE int for_each_group(const AttentionArgs *args, char *const *operands, i64 task, float *scratch,
+                          void work(Head *, i64 first, i64 end, float *scratch)) {
+    const i64 part = args->parts - 1 - task % args->parts, item = task / args->parts * args->items_per_task;
+    for (i64 i = item; i < least(item + args->items_per_task, args->items); i++) {
+        Head head;
+        find_head(&head, args, operands, i, part);
+        for (i64 first = part * args->group; first < args->queries; first += args->parts * args->group)
+            work(&head, first, least(first + args->group, args->queries), scratch);
+    }
+    return 0;
 }
 
 INLINE KeySet keys_below(i64 count) { return count <= 0 ? 0 : count >= 64 ? ~0ull : (1ull << count) - 1; }
@@ -124,6 +140,14 @@ OUT_OF_LINE void find_kept(const Head *head, Patch *patch) {
 #define EACH_QUERY_VECTOR(v, patch) for (i64 v = 0, vectors = vectors_over((patch)->queries); v < vectors; v++)
 #define EACH_KEY(j, patch) for (i64 j = (patch)->low, high = (patch)->high; j < high; j++)
 #define CELL(tile, j, v) FLOATS_AT((tile) + (j) * QUERY_BLOCK + (v) * LANES)
+
+/* exp(score - peak). As that is at most 1, and may be 0 where it would be subnormal, it takes half
+   the steps of exp_float32. The change of base errs no more than the subtraction does. */
+INLINE float32_v power_of(float32_v score, float32_v peak) {
+    const float32_v x = at_least((score - peak) * 1.44269504f, FLOAT(-127)), shifted = x + SHIFTER;
+    const float32_v rest = x - (shifted - SHIFTER);
+    return scale_of(shifted) * POLYNOMIAL(rest, 0.00132647269f, 0.00967151266f, 0.0555073374f, 0.240222421f, 0.693146978f, 1);
+}
 
 /* What goes into the softmax. `spare` is a tile to work in, and `slopes` gets the cap's derivative. */
 OUT_OF_LINE void find_scores(const Head *head, const Patch *patch, float *scores, const float *queries,

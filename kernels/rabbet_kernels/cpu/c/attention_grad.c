@@ -14,9 +14,11 @@ typedef struct {
     float *keys, *values, *key_grad, *value_grad, *weights, *grads, *slopes, *ones, *scales;
 } GradientTiles;
 
-INLINE int read_tile(const Head *head, const GradientTiles *tiles, Patch *patch) {
+/* Returns whether its keys and values are finite. */
+OUT_OF_LINE int start_tile(const Head *head, const GradientTiles *tiles, const Patch *patch) {
     const AttentionArgs *args = head->args;
-    patch->keys = least(args->tile, args->keys - patch->key);
+    fill_floats(tiles->key_grad, padded(patch->keys) * padded(args->depth), 0);
+    fill_floats(tiles->value_grad, padded(patch->keys) * padded(args->width), 0);
     return read_rows(tiles->keys, rows_from(head->rows[OF_KEY], patch->key), patch->keys, args->depth, 1) &
            read_rows(tiles->values, rows_from(head->rows[OF_VALUE], patch->key), patch->keys, args->width, 1);
 }
@@ -31,7 +33,7 @@ OUT_OF_LINE void start_patch(const Head *head, const GradientTiles *tiles, const
     drop_weights(head, patch, tiles->grads);
 }
 
-INLINE float32_v weight(float32_v score, float32_v peak, float32_v inverse) { return exp_float32(score - peak) * inverse; }
+INLINE float32_v weight(float32_v score, float32_v peak, float32_v inverse) { return power_of(score, peak) * inverse; }
 
 /* A mean is also the output times its gradient, which is far less work, but only if that is finite. */
 OUT_OF_LINE void find_means(const Head *head, const GradientTiles *tiles, GradientBlock *block, Patch *patch) {
@@ -48,7 +50,8 @@ OUT_OF_LINE void find_means(const Head *head, const GradientTiles *tiles, Gradie
     block->may_skip = 0;
     fill_floats(block->means, QUERY_BLOCK, 0);
     for (patch->key = 0; patch->key < head->args->keys; patch->key += head->args->tile) {
-        read_tile(head, tiles, patch), find_seen(head, patch, 0), start_patch(head, tiles, block, patch);
+        patch->keys = least(head->args->tile, head->args->keys - patch->key);
+        start_tile(head, tiles, patch), find_seen(head, patch, 0), start_patch(head, tiles, block, patch);
         EACH_QUERY_VECTOR(v, patch) EACH_KEY(j, patch)
             CELL(block->means, 0, v) += CELL(tiles->grads, j, v) *
                 weight(CELL(tiles->weights, j, v), CELL(block->peaks, 0, v), CELL(block->inverses, 0, v));
@@ -109,8 +112,8 @@ INLINE void add_patch(const Head *head, const GradientTiles *tiles, GradientBloc
     for (patch.query = first, block = blocks; (patch.queries = least(QUERY_BLOCK, end - patch.query)) > 0; \
          patch.query += QUERY_BLOCK, block++)
 
-/* The queries from `first` to `end`. Their terms are stored for the keys and values, or added there. */
-OUT_OF_LINE void pull_back(const Head *head, i64 first, i64 end, int accumulate, float *scratch) {
+/* The queries from `first` to `end`. A task's first group stores its terms for the keys and values. */
+OUT_OF_LINE void pull_back(Head *head, i64 first, i64 end, float *scratch) {
     const AttentionArgs *args = head->args;
     const i64 depth = args->depth, width = args->width, tile = args->tile;
     GradientTiles tiles;
@@ -123,29 +126,25 @@ OUT_OF_LINE void pull_back(const Head *head, i64 first, i64 end, int accumulate,
     GradientBlock blocks[MAX_GROUP / QUERY_BLOCK + 1], *block;
     Patch patch;
     EACH_GRADIENT_BLOCK(block, patch) start_block(head, &tiles, block, &patch, &scratch);
+    const int accumulate = first >= args->parts * args->group;
+    int are_all_finite = 1;
     for (patch.key = 0; patch.key < args->keys; patch.key += tile) {
-        const int is_finite = read_tile(head, &tiles, &patch);
-        int has_sums = 0;
-        fill_floats(tiles.key_grad, padded(patch.keys) * padded(depth), 0);
-        fill_floats(tiles.value_grad, padded(patch.keys) * padded(width), 0);
-        EACH_GRADIENT_BLOCK(block, patch)
-            if (find_seen(head, &patch, block->may_skip && is_finite)) add_patch(head, &tiles, block, &patch), has_sums = 1;
-        if (accumulate && !has_sums) continue;
+        patch.keys = least(tile, args->keys - patch.key);
+        int is_started = !head->is_finite;
+        const int is_finite = head->is_finite || start_tile(head, &tiles, &patch);
+        are_all_finite &= is_finite;
+        EACH_GRADIENT_BLOCK(block, patch) {
+            if (!find_seen(head, &patch, block->may_skip && is_finite)) continue;
+            if (!is_started++) start_tile(head, &tiles, &patch);
+            add_patch(head, &tiles, block, &patch);
+        }
+        if (!is_started) continue;
         write_rows(rows_from(head->rows[OF_KEY_GRAD], patch.key), tiles.key_grad, patch.keys, depth, accumulate);
         write_rows(rows_from(head->rows[OF_VALUE_GRAD], patch.key), tiles.value_grad, patch.keys, width, accumulate);
     }
+    head->is_finite = are_all_finite;
     EACH_GRADIENT_BLOCK(block, patch)
         write_transposed(rows_from(head->rows[OF_QUERY_GRAD], patch.query), block->query_grad, patch.queries, depth, tiles.scales);
 }
 
-KERNEL(attention_grad, AttentionArgs) {
-    const i64 part = args->parts - 1 - task % args->parts, item = task / args->parts * args->items_per_task;
-    for (i64 i = item; i < least(item + args->items_per_task, args->items); i++) {
-        Head head;
-        find_head(&head, args, operands, i, part);
-        /* The parts take the groups in turn, so that a causal mask leaves them about equal work. */
-        for (i64 first = part * args->group; first < args->queries; first += args->parts * args->group)
-            pull_back(&head, first, least(first + args->group, args->queries), first > part * args->group, scratch);
-    }
-    return 0;
-}
+KERNEL(attention_grad, AttentionArgs) { return for_each_group(args, operands, task, scratch, pull_back); }

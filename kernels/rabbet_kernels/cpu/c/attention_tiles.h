@@ -102,6 +102,14 @@ OUT_OF_LINE void write_rows(HeadRows to, const float *from, i64 rows, i64 column
         }
 }
 
+/* Keeps GCC from loading `x` anew for each use. */
+INLINE float32_v in_register(float32_v x) {
+#if defined(__AVX__) && (VECTOR_BYTES < 64 || defined(__AVX512F__))
+    __asm__("" : "+v"(x));
+#endif
+    return x;
+}
+
 /* The left side of a product, whose elements are broadcast one by one. */
 typedef struct { const float *first; i64 row_stride, depth_stride; } LeftSide;
 
@@ -112,9 +120,12 @@ INLINE void multiply_strip(float *c, LeftSide a, const float *b, i64 stride, i64
         float32_v sums[8][QUERY_VECTORS];
         UNROLL for (int i = 0; i < height; i++) UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = FLOAT(0);
         const float *left = a.first + row * a.row_stride, *right = b;
-        for (i64 k = 0; k < depth; k++, left += a.depth_stride, right += stride)
+        for (i64 k = 0; k < depth; k++, left += a.depth_stride, right += stride) {
+            float32_v read[QUERY_VECTORS];
+            UNROLL for (int v = 0; v < vectors; v++) read[v] = in_register(FLOATS_AT(right + v * LANES));
             UNROLL for (int i = 0; i < height; i++)
-                UNROLL for (int v = 0; v < vectors; v++) sums[i][v] += left[i * a.row_stride] * FLOATS_AT(right + v * LANES);
+                UNROLL for (int v = 0; v < vectors; v++) sums[i][v] += left[i * a.row_stride] * read[v];
+        }
         if (kept)
             UNROLL for (int i = 0; i < height; i++)
                 UNROLL for (int v = 0; v < vectors; v++) sums[i][v] += FLOATS_AT(c + i * stride + v * LANES) * FLOATS_AT(kept + v * LANES);

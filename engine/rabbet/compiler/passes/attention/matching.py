@@ -1,7 +1,8 @@
 """Recognises attention by walking back from its last product to its first.
 
-Between the two there may be, in this order: scales, a cap by tanh, biases, masks, the softmax, the
-mask again and dropout. Reshapes, transposes and casts may come anywhere.
+Between the two there may be, in this order: a cap by tanh, biases, masks, the softmax, the mask
+again and dropout. Constant scales may come before the masks, and reshapes, transposes and casts
+anywhere.
 """
 
 from __future__ import annotations
@@ -54,6 +55,11 @@ class Mask(NamedTuple):
     is_negated: bool
 
 
+class Bias(NamedTuple):
+    term: Labelled
+    scale: float
+
+
 class Operand(NamedTuple):
     """The query, key or value: from an input of a product, back to what the kernel will read."""
 
@@ -74,7 +80,7 @@ class Match:
     first_product: Node
     query_position: int  # Among the first product's inputs.
     operands: tuple[Operand, Operand, Operand]
-    biases: list[Labelled]
+    biases: list[Bias]
     masks: list[Mask]
     seed: Value | None
     form: Attention  # Its `extras` are still empty.
@@ -174,21 +180,22 @@ class _Walk:
 class _Scores(NamedTuple):
     walk: _Walk  # It has reached the first product.
     product: Node
-    biases: list[Labelled]
+    biases: list[Bias]
     scale: float
     cap: float | None
 
 
-def _scores(walk: _Walk, biases: list[Labelled]) -> _Scores:
+def _scores(walk: _Walk, biases: list[Bias], scale: float) -> _Scores:
+    scale *= walk.scales()
     if (node := walk.at("add")) and len(biases) < _MAX_BIASES:
         for position in range(2):
             try:
                 bias, branch = walk.here.input(node, 1 - position), copy.copy(walk)
                 branch.step(node, position)
-                return _scores(branch, [*biases, bias.unmoved(walk.producers)])
+                return _scores(branch, [*biases, Bias(bias.unmoved(walk.producers), scale)], scale)
             except Mismatch:
                 continue
-    scale, cap = walk.scales(), None
+    cap = None
     if node := walk.at("tanh"):
         walk.step(node, 0)
         scale, cap = walk.scales(), scale
@@ -291,7 +298,7 @@ def match(inputs: tuple[Value, ...], position: int, producers: Producers) -> Mat
     before = walk.masks()
     walk.at()
     biased = len(walk.links), walk.here
-    walk, product, biases, scale, cap = _scores(walk, [])
+    walk, product, biases, scale, cap = _scores(walk, [], 1)
 
     masks, fill = [mask for mask, _ in before], before[0][1] if before else -math.inf
     zeroing = [mask for mask, _ in after[bool(draws) :]]
@@ -315,7 +322,9 @@ def match(inputs: tuple[Value, ...], position: int, producers: Producers) -> Mat
         )
     )
 
-    others = [*query.stages, *key.stages, *value.stages, *biases, *(m.condition for m in masks)]
+    # Every array that the kernel reads or writes must split the axes in the same places.
+    others = [*query.stages, *key.stages, *value.stages]
+    others += [*(bias.term for bias in biases), *(mask.condition for mask in masks)]
     weight_axes, (order, by_key, words, keys), *_ = refined(
         weight_axes,
         (

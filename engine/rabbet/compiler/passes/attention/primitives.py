@@ -37,10 +37,16 @@ def _gradient_shape(
 def _flops(
     with_keys: int, with_values: int, _: View, *inputs: View, form: Attention, **__: bool
 ) -> int:
-    """Of so many products, as if nothing were masked."""
+    """Of so many products. Keys that constant bounds hide do not count."""
     query, key, value = (x.shape for x in inputs[:3])
-    scores = math.prod(query[:-1]) * key[form.axis]
-    return 2 * scores * (with_keys * key[-1] + with_values * value[-1])
+    keys, extras = key[form.axis], dict(zip(form.extras, inputs[3:]))
+
+    def mean_bound(name: str, otherwise: int) -> float:
+        known = extras[name].buffer.constant if name in extras else None
+        return otherwise if known is None else float(known.clip(0, keys).mean())
+
+    scores = math.prod(query[:-1]) * max(mean_bound("stop", keys) - mean_bound("start", 0), 0)
+    return round(2 * scores * (with_keys * key[-1] + with_values * value[-1]))
 
 
 attention = _Internal("attention", _attention_shape, flops=functools.partial(_flops, 1, 1))

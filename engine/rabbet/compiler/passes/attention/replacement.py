@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -22,8 +23,7 @@ from rabbet.ops.shapes import broadcast_to
 from rabbet_kernels.common.device import Device
 from rabbet_kernels.ir.attention import MAX_HEAD_SIZE, Attention
 
-# The kernels' vectors lie along the queries. With fewer, as in decoding, plain products are faster.
-_MIN_QUERIES = 8
+_FEW_QUERIES, _FEW_KEYS = 32, 64
 
 
 class _Found(NamedTuple):
@@ -70,9 +70,18 @@ def _last_products(graph: Graph, producers: Producers) -> dict[tuple[Value, ...]
     }
 
 
-def _suits_kernels(found: Match) -> bool:
-    largest = max(size_of(found.depth), size_of(found.width))
-    return size_of(found.queries) >= _MIN_QUERIES and largest <= MAX_HEAD_SIZE
+def _suits_kernels(found: Match, has_gradient: bool) -> bool:
+    """Their vectors lie along the queries, among which are the heads that share a key.
+
+    So for a few queries and many keys, as in decoding, plain products are faster, unless they
+    repeat the keys.
+    """
+    if max(size_of(found.depth), size_of(found.width)) > MAX_HEAD_SIZE:
+        return False
+    _, key, _ = found.operands
+    is_repeated = size_of(key.stages[0].digits) > size_of(key.source.digits)
+    is_decoding = size_of(found.queries) < _FEW_QUERIES and size_of(found.keys) > _FEW_KEYS
+    return has_gradient or is_repeated or not is_decoding
 
 
 def _find(graph: Graph) -> list[_Found]:
@@ -82,7 +91,7 @@ def _find(graph: Graph) -> list[_Found]:
     for inputs, upstreams in _last_products(graph, producers).items():
         for position in range(2):
             with contextlib.suppress(Mismatch):
-                if _suits_kernels(own := match(inputs, position, producers)):
+                if _suits_kernels(own := match(inputs, position, producers), bool(upstreams)):
                     found[own] = _Found(own, producers, outputs.get(inputs), [])
                     for upstream in upstreams:
                         last = Node(matmul_primitive, inputs, {}, (upstream,), layer="")
@@ -126,7 +135,8 @@ class _Calls:
             own = self._match
             extras = mask_operands(own, self._found.producers, rewriter.tensor)
             if own.biases:
-                bias = functools.reduce(Tensor.__add__, (read(x, SCORES) for x in own.biases))
+                terms = ((read(term, SCORES), scale) for term, scale in own.biases)
+                bias = functools.reduce(operator.add, (x if n == 1 else x * n for x, n in terms))
                 extras["bias"] = broadcast_to(bias, (*bias.shape[:-1], size_of(own.keys)))
             if own.seed:
                 extras["seed"] = rewriter.tensor(own.seed)
