@@ -97,24 +97,32 @@ class Cell:
     def _read_into(self, seen: dict[Cell, Tensor]) -> Tensor:
         return seen[self] if self in seen else seen.setdefault(self, self._as_tensor())
 
+    def _move(
+        self,
+        tensor: Tensor | None,
+        device: Device | None = None,
+        buffer: Storage | None = None,
+        is_buffer_stale: bool = False,
+    ) -> Stored:
+        self.stored = stored = Stored(next(_serials), tensor, device, buffer, is_buffer_stale)
+        return stored
+
     def _as_tensor(self) -> Tensor:
         stored = self.stored
         if stored.tensor is not None:
             return stored.tensor
         if stored.has_fixed_address:
-            tensor = Tensor.holding(stored.array.copy())
-            self.stored = stored._replace(serial=next(_serials), tensor=tensor)
+            self._move(tensor := Tensor.holding(stored.array.copy()), stored.device, stored.buffer)
         else:
-            tensor = Tensor.holding(stored.array)
-            self.stored = Stored(next(_serials), tensor)
+            self._move(tensor := Tensor.holding(stored.array))
         return tensor
 
     def store(self, tensor: Tensor) -> None:
         """Replace the value, whatever frames, snapshots and other threads there are."""
         if (stored := self.stored).has_fixed_address:
-            self.stored = Stored(next(_serials), tensor, stored.device, stored.buffer, True)
+            self._move(tensor, stored.device, stored.buffer, is_buffer_stale=True)
         else:
-            self.stored = Stored(next(_serials), tensor)
+            self._move(tensor)
 
     def place(self, device: Device, writable: bool) -> Stored:
         """Put the value where a program can bind it. The caller holds a claim on the cell."""
@@ -123,17 +131,14 @@ class Cell:
             tensor = self._as_tensor()
             placed = device.place(tensor.storage, copy=writable)
             if placed is not tensor.storage:
-                stored = Stored(next(_serials), None, device, placed)
-            elif (stored := self.stored).buffer is not None:
-                stored = Stored(next(_serials), tensor)
-        elif stored.tensor is not None and (writable or stored.is_buffer_stale):
-            if stored.is_buffer_stale:
-                device.overwrite(stored.array, stored.tensor.storage)
-            stored = Stored(
-                next(_serials), None if writable else stored.tensor, device, stored.array
-            )
-        self.stored = stored
-        return stored
+                return self._move(None, device, placed)
+            stored = self.stored
+            return stored if stored.buffer is None else self._move(tensor)
+        if stored.tensor is None or not (writable or stored.is_buffer_stale):
+            return stored  # Storing it again could undo another reader's move.
+        if stored.is_buffer_stale:
+            device.overwrite(stored.array, stored.tensor.storage)
+        return self._move(None if writable else stored.tensor, device, stored.array)
 
 
 def begin_write(written: Collection[Cell]) -> None:

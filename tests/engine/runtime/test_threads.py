@@ -1,6 +1,8 @@
 """Calls from several threads run side by side, and give what they would give alone."""
 
+import itertools
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import pytest
 
 import rabbet
 from helpers import in_a_thread, normal, run_python
-from rabbet.core.state import snapshot, transaction
+from rabbet.core.state import Cell, snapshot, transaction
 from rabbet.numerics.linalg import qr
 from rabbet_kernels import reference
 from rabbet_kernels.cpu.device import CpuDevice
@@ -143,3 +145,34 @@ def test_only_a_long_step_starts_a_second_thread():
     """
     settings = {"RABBET_EXECUTOR": "c", "RABBET_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "1"}
     assert run_python(script, **settings).stdout.split() == ["1", "2"]
+
+
+def test_a_value_read_while_a_request_binds_the_variable_never_changes():
+    v = rabbet.Variable(np.zeros(20))
+    step = rabbet.jit(lambda: v.assign_add(1), executor="c")
+
+    def request_with_a_read_at(line):
+        """The tensors that another thread reads before that line of `place`, if it has one."""
+        lines, seen = itertools.count(), []
+
+        def trace(frame, event, _):
+            if event == "line" and next(lines) == line:
+                seen.append(in_a_thread(lambda: v.value))
+            return trace if frame.f_code is Cell.place.__code__ else None
+
+        previous = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            rabbet.jit(lambda: v + 1, executor="c")()
+        finally:
+            sys.settrace(previous)
+        return seen
+
+    for line in itertools.count():
+        step()
+        seen = request_with_a_read_at(line)
+        step()
+        if not seen:
+            break
+        assert seen[0].max() == v.max() - 1
+    assert line > 2
