@@ -1,16 +1,19 @@
 """Rabbet's C executor against the machine's limits, and how its costs grow.
 
-    python limits.py [rates threads requests growth context tables eager parallel]
+    python limits.py [rates peak threads requests growth context tables eager parallel]
 
 Each comparison alternates its two sides within one run, since the machine may be noisy.
 """
 
+import ctypes
 import functools
 import multiprocessing
 import os
 import resource
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from timeit import timeit
@@ -79,6 +82,65 @@ def rates():
     reference = next(iter(found.values()))
     for name, rate in found.items():
         print(f"{name:40}{rate / 1e9:7.1f} GFLOP/s {rate / reference:6.0%}")
+
+
+# Independent multiply-adds in registers, as many as keep every unit busy.
+PEAK_SOURCE = """
+typedef float Vector __attribute__((vector_size(BYTES)));
+float multiply_add(long count, float factor) {
+    Vector sums[12], total = {0};
+    for (int i = 0; i < 12; i++) sums[i] = total + (float)i;
+    while (count--) {
+        _Pragma("GCC unroll 12") for (int i = 0; i < 12; i++) sums[i] = sums[i] * factor + 1;
+    }
+    for (int i = 0; i < 12; i++) total += sums[i];
+    float sum = 0;
+    for (int i = 0; i < BYTES / 4; i++) sum += total[i];
+    return sum;
+}
+"""
+
+
+def peak_job():
+    """The flops of a job that does nothing but multiply and add on every core, and the job."""
+    from rabbet.runtime import devices
+
+    target, count = devices.cpu().target, 1 << 24
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["-O3", "-march=native", "-shared", "-fPIC", f"-DBYTES={target.vector_bytes}"]
+        command = ["cc", *flags, "-x", "c", "-", "-o", f"{folder}/peak.so"]
+        subprocess.run(command, input=PEAK_SOURCE, text=True, check=True)
+        function = ctypes.CDLL(f"{folder}/peak.so").multiply_add
+    function.argtypes, pool = [ctypes.c_long, ctypes.c_float], ThreadPoolExecutor(target.threads)
+    flops = target.threads * count * 12 * 2 * target.vector_bytes // 4
+    return flops, lambda: list(pool.map(function, *zip(*[(count, 0.5)] * target.threads)))
+
+
+def shares_of_peak(name):
+    """The peak, and a heavy model's rates in training and in prediction."""
+    import heavy
+
+    from rabbet.runtime.stopwatch import measure
+
+    def with_flops(job):
+        job()
+        timings = measure(job).timings
+        products = (t for t in timings if t.work.kernel not in ("element-wise", "reduction"))
+        return sum(t.work.flops * t.launches for t in products), job
+
+    model, ((x, y), *_) = heavy.WORKLOADS[name]()
+    steps = lambda: model.train_on_batch(x, y), lambda: model.predict_on_batch(x)
+    flops, jobs = zip(peak_job(), *map(with_flops, steps))
+    return flops / timed(*jobs)
+
+
+def peak():
+    for name in ("resnet50", "encoder", "long_context", "text_cnn"):
+        most, fit, predict = in_child(shares_of_peak, name) / 1e9
+        print(
+            f"{name:13} of a peak of {most:.0f} GFLOP/s, training has {fit:.0f} ({fit / most:.0%})",
+            f"and prediction {predict:.0f} ({predict / most:.0%})",
+        )
 
 
 @functools.cache
@@ -278,7 +340,7 @@ if __name__ == "__main__":
     )
     parts = {
         part.__name__: part
-        for part in (rates, threads, requests, growth, context, tables, eager, parallel)
+        for part in (rates, peak, threads, requests, growth, context, tables, eager, parallel)
     }
     for chosen in sys.argv[1:] or parts:
         parts[chosen]()

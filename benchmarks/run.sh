@@ -15,6 +15,8 @@ RABBET_PYTHON="${RABBET_PYTHON:-$(environment rabbet --editable ".[mpi]" mpich m
 JAX_PYTHON="${JAX_PYTHON:-$(environment jax jax)}"
 TENSORFLOW_PYTHON="${TENSORFLOW_PYTHON:-$(environment tensorflow tensorflow-cpu)}"
 TORCH_PYTHON="${TORCH_PYTHON:-$(environment torch torch)}"
+SERVING_PYTHON="${SERVING_PYTHON:-$(environment serving --editable ".[onnx]" onnxruntime openvino ai-edge-litert)}"
+EXPORT_PYTHON="${EXPORT_PYTHON:-$(environment export tensorflow-cpu tf2onnx ai-edge-litert)}"
 export RABBET_PYTHON JAX_PYTHON TENSORFLOW_PYTHON TORCH_PYTHON
 
 mkdir -p build
@@ -22,3 +24,5 @@ mkdir -p build
 "$RABBET_PYTHON" benchmarks/chart.py build/compare.json docs/performance.svg
 "$RABBET_PYTHON" benchmarks/limits.py
 "$RABBET_PYTHON" benchmarks/compare.py --workloads benchmarks/other_workloads.py --json build/other.json
+"$RABBET_PYTHON" benchmarks/compare.py --workloads benchmarks/heavy.py --json build/heavy.json
+TENSORFLOW_PYTHON="$EXPORT_PYTHON" "$SERVING_PYTHON" benchmarks/serving.py --json build/serving.json
