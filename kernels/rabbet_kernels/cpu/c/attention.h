@@ -126,7 +126,7 @@ OUT_OF_LINE void find_kept(const Head *head, Patch *patch) {
             UNROLL for (int n = 0; n < DRAW_CHAINS; n++) a[n] = (first[n] >> 2) + block;
             philox((const unsigned *)seed.first, DRAW_CHAINS, a, b, c, d);
             UNROLL for (int n = 0; n < DRAW_CHAINS; n++) {
-                const PhiloxWords carry = zero + ((1ll << 32) - head->args->threshold), skipped = first[n] & 3;
+                const PhiloxWords carry = zero + (KeySet)((1ll << 32) - head->args->threshold), skipped = first[n] & 3;
 #define IS_KEPT(word) ((((word) & 0xffffffff) + carry) >> 32)
                 const PhiloxWords four = IS_KEPT(a[n]) | IS_KEPT(b[n]) << 1 | IS_KEPT(c[n]) << 2 | IS_KEPT(d[n]) << 3;
                 sets[n] |= block ? four << 1 << (4 * block - 1 - skipped) : four >> skipped;

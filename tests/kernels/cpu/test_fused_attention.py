@@ -8,6 +8,7 @@ import rabbet
 from fuzzing.harness import counting_launches
 from helpers import assert_close, exact, normal, run_python, weighted_sum
 from rabbet import nn
+from rabbet.numerics import random
 from rabbet.transforms.batching import vectorized_map
 from rabbet.transforms.remat import remat
 
@@ -50,6 +51,19 @@ def test_results_and_gradients_match_float64(sizes):
     gradient = rabbet.grad(weighted_sum(attend), range(4))
     expected = [x.numpy() for x in gradient(*map(exact, wide))]
     assert_close(compiled(gradient, *arrays, launches=BOTH), expected)
+
+
+@pytest.mark.parametrize("keys", [64, 131])  # A query's random words may start within a block.
+def test_dropout_draws_what_the_eager_run_draws(keys):
+    seed = rabbet.tensor([5, 6], "uint32")
+
+    def attend(q, k, v):
+        weights = nn.softmax(q[:, :, 0] @ k[:, :, 0].swapaxes(1, 2))
+        is_kept = random.uniform(seed, weights.shape) >= 0.3
+        return rabbet.where(is_kept, weights / 0.7, 0) @ v[:, :, 0]
+
+    gradient, arrays = rabbet.value_and_grad(weighted_sum(attend), range(3)), operands(keys=keys)
+    assert_close(compiled(gradient, *arrays, launches=BOTH), gradient(*arrays))
 
 
 def test_a_query_that_sees_no_key_attends_evenly():
