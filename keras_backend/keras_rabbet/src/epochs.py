@@ -1,6 +1,7 @@
 """One pass of a step function over the data, with the callbacks around each batch."""
 
 import contextlib
+import math
 from typing import Any
 
 from keras.src.callbacks import Callback, CallbackList
@@ -11,6 +12,7 @@ from keras_rabbet.src.parallel import job
 from keras_rabbet.src.parallel.sharding import ShardingAdapter
 from keras_rabbet.src.training.batches import as_arrays, with_arrays
 from keras_rabbet.src.training.default_steps import Logs
+from keras_rabbet.src.training.outputs import Outputs
 from rabbet.core.context import context
 from rabbet.runtime.devices import running_ahead
 
@@ -77,16 +79,18 @@ def run_epoch(model: Any, batches: EpochIterator, hooks: CallbackList, mode: str
 
 def predict_batches(
     model: Any, batches: EpochIterator, hooks: CallbackList, is_sharded: bool
-) -> list[Any]:
-    """The outputs for each batch, until a callback stops the pass."""
-    outputs, is_watched = [], _watches_batches(hooks, "predict")
+) -> Outputs:
+    """The outputs of all batches, until a callback stops the pass."""
+    outputs = Outputs(math.ceil((batches.num_batches or 0) / batches.steps_per_execution))
+    is_watched = _watches_batches(hooks, "predict")
     with _looping(is_watched):
         for first, last, data in batches:
             if is_watched:
                 hooks.on_predict_batch_begin(first)
-            outputs.append(as_arrays(model.predict_function(data)))
+            arrays = as_arrays(model.predict_function(data))
             if is_watched:
-                hooks.on_predict_batch_end(last, {"outputs": outputs[-1]})
+                hooks.on_predict_batch_end(last, {"outputs": arrays})
+            outputs.add(arrays)
             if should_stop(model, "stop_predicting") if is_sharded else model.stop_predicting:
                 break
     return outputs

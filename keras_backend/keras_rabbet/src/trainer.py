@@ -226,9 +226,7 @@ class Trainer(DefaultSteps):
             job.align(self)
         outputs = predict_batches(self, batches, hooks, is_sharded)
         hooks.on_predict_end()
-        if not outputs:
-            raise ValueError("predict() needs at least one sample, but `x` holds none.")
-        return concatenate(outputs)
+        return outputs.joined()
 
     def _run_once(self, mode: str, data: Any, return_dict: bool) -> Any:
         if self._needs_building(mode):

@@ -1,3 +1,4 @@
+import tracemalloc
 import warnings
 
 import keras
@@ -81,6 +82,27 @@ def test_fit_and_predict_from_every_source(source, steps_per_execution, mode):
     predictions = model.predict(**given, verbose=0)
     assert type(predictions) is np.ndarray
     assert_close(predictions, X @ after_one_epoch())
+
+
+@pytest.mark.parametrize("sizes", [(3, 3, 3), (3, 3, 1), (2, 5, 1, 4), (4, 1, 4)])
+@pytest.mark.parametrize("is_counted", [True, False])
+def test_large_predictions_keep_their_order(sizes, is_counted):
+    model = keras.Sequential([keras.Input((20_001,)), layers.ReLU()])
+    batches = [normal(size, 20_001, seed=i) for i, size in enumerate(sizes)]
+    steps = len(sizes) if is_counted else None
+    predictions = model.predict(((x,) for x in batches), steps=steps, verbose=0)
+    np.testing.assert_array_equal(predictions, np.maximum(np.concatenate(batches), 0), strict=True)
+
+
+def test_large_predictions_are_held_once():
+    model, x = keras.Sequential([keras.Input((3,)), layers.Dense(5000)]), normal(640, 3)
+    model.predict(x, verbose=0)
+    tracemalloc.start()
+    try:
+        predictions = model.predict(x, verbose=0)
+        assert tracemalloc.get_traced_memory()[1] < 1.5 * predictions.nbytes
+    finally:
+        tracemalloc.stop()
 
 
 def test_sample_weights(mode):
