@@ -54,6 +54,7 @@ _UPDATES = (
     lambda table, slot, gradient: (table - gradient, slot),
     lambda table, slot, gradient: (table - gradient / (slot + 1), slot + gradient * gradient),
     lambda table, slot, gradient: (table - slot - gradient, slot * 0.5 + gradient),
+    lambda table, slot, gradient: (table - table * 0.5 - gradient, slot + table),
     lambda table, slot, gradient: (table, gradient),
 )
 

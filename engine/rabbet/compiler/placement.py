@@ -68,17 +68,31 @@ def _deliver(
         is_safe = written > barrier and source not in unguarded
         return is_free and (is_safe or target not in state)
 
+    delivered = {view.buffer for view in (*closing.reads, *closing.writes)}
     copies: list[Step] = []
     placed = []
     for source, target in zip(closing.reads, closing.writes):
         if fits_in(source.buffer, target.buffer):
             source.buffer.base = target.buffer, target.offset * ITEMSIZE[target.dtype]
             placed.append((source, target))
+            # A scatter starts with a copy, which is idle if the original is made in place too.
+            start = first_write[source.buffer]
+            original = _copied_whole(steps[start])
+            if original is None or original in delivered or last_read[original] > start:
+                continue
+            if fits_in(original, target.buffer):
+                original.base = source.buffer.base
         else:
             copy = Loop.copy(source, target)
             copy.work = work_of_loop(copy, layer="")
             copies += device.specialize(copy)
     return [*steps, *copies, *Yield.of(placed)]
+
+
+def _copied_whole(step: Step) -> Buffer | None:
+    is_copy = isinstance(step, KernelStep) and step.is_copy
+    is_whole = is_copy and all(view.is_whole_buffer for view in (*step.reads, *step.writes))
+    return step.reads[0].buffer if is_whole else None
 
 
 def drop_idle_copies(plan: Plan) -> Plan:

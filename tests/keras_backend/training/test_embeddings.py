@@ -129,3 +129,20 @@ def test_take_wraps_elsewhere_and_keras_filters_stay():
     assert_close(loss(np.array([-1, 1]), np.zeros((2, 4))), np.log(4))
     with pytest.raises(rabbet.BoundsError, match="label -2"):
         keras.ops.sparse_categorical_crossentropy([-2], np.ones((1, 4)))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"weight_decay": 0.1}, {"clipnorm": 0.5}, {"amsgrad": True}]
+)
+def test_adam_passes_over_a_large_table_once(options, monkeypatch):
+    monkeypatch.setenv("RABBET_EXECUTOR", "c")
+    monkeypatch.setattr("rabbet.compiler.passes.sparse_rows._MIN_TABLE", ROWS)
+
+    def build():
+        return recommender(optimizers.Adam(0.1, **options))
+
+    model = build()
+    assert whole_table_passes(model, monkeypatch) == 1
+    dense = dense_result(build)
+    assert_close(model.get_weights(), dense.get_weights())
+    assert_close(*([v.numpy() for v in m.optimizer.variables] for m in (model, dense)))

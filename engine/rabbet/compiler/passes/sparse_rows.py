@@ -1,8 +1,9 @@
-"""Makes an update of a table touch only the rows that a lookup used, where that changes nothing.
+"""Makes an update of a table touch only the rows that a lookup used, or need no whole gradient.
 
 A lookup's gradient is zero outside its rows. This follows that zero through element-wise ops: if a
 variable's new value is then its old one outside those rows, only they are computed and written.
-It knows no optimizer. Plain SGD and Adagrad pass the test, and momentum or decay fails it.
+It knows no optimizer. Plain SGD and Adagrad pass the test. Momentum or decay fails it, and then a
+large table is updated as if for a gradient of zero, and the used rows are written over that.
 """
 
 import enum
@@ -16,12 +17,15 @@ from rabbet.core.graph import Graph, Node
 from rabbet.core.primitive import PRIMITIVES, Elementwise
 from rabbet.core.spec import Value
 from rabbet.core.tensors import Tensor
-from rabbet.ops.creation import cast, zeros_like
+from rabbet.ops.creation import cast, zeros, zeros_like
 from rabbet.ops.elementwise import where
 from rabbet.ops.indexing import argsort, gather, scatter
 from rabbet.ops.movement import broadcast_primitive
 from rabbet.ops.reductions import cumsum
 from rabbet.ops.shapes import concatenate, reshape
+
+_MIN_TABLE = 1 << 20  # Below so many elements, a whole gradient stays in cache.
+_ROWS_PER_USE = 12  # A used row costs as much as so many of a whole gradient.
 
 _Outside = enum.Enum("_Outside", "ZERO UNKNOWN")
 _ZERO = _Outside.ZERO
@@ -99,18 +103,26 @@ class _UsedRows:
         sums = scatter(zeros_like(updates), runs, gather(updates, order, axis=0), axis=0, add=True)
         self._sums = gather(sums, runs, axis=0)
         self._shape = like.shape
-        self.of = functools.cache(self._of)
+        self.of, self.elsewhere = functools.cache(self._of), functools.cache(self._elsewhere)
 
     def _of(self, value: Value) -> Tensor:
-        if value not in self._sparsities:
-            has_rows = len(value.shape) == len(self._shape) and value.shape[0] > 1
-            whole = self._rewriter.tensor(value)
-            return gather(whole, self.rows, axis=0) if has_rows else whole
-        if self._sparsities[value].is_their_sum:
+        if value in self._sparsities and self._sparsities[value].is_their_sum:
             return self._sums
+        if len(value.shape) < len(self._shape) or value.shape[0] == 1:
+            return self._rewriter.tensor(value)
+        if (node := self._rewriter.producer(value)) and isinstance(node.primitive, Elementwise):
+            return node.apply(list(map(self.of, node.inputs)))[0]
+        return gather(self._rewriter.tensor(value), self.rows, axis=0)
+
+    def _elsewhere(self, value: Value) -> Tensor:
+        """The whole of `value`, but right only on the other rows."""
+        if value not in self._sparsities:
+            return self._rewriter.tensor(value)
+        if self._sparsities[value].is_their_sum:
+            return zeros(value.shape, value.dtype)
         node = self._rewriter.producer(value)
         assert node is not None
-        return node.apply(list(map(self.of, node.inputs)))[0]
+        return node.apply(list(map(self.elsewhere, node.inputs)))[0]
 
     def once_each(self, value: Value) -> Tensor:
         return where(self._is_first, self.of(value), 0)
@@ -118,7 +130,9 @@ class _UsedRows:
 
 def _is_worth_it(sparsity: _Sparsity, table: Value) -> bool:
     used = sum(math.prod(node.inputs[1].shape) for node in sparsity.scatters)
-    return 0 < 2 * used <= table.shape[0]
+    if sparsity.outside is table:
+        return 0 < 2 * used <= table.shape[0]
+    return 0 < _ROWS_PER_USE * used <= table.shape[0] and math.prod(table.shape) >= _MIN_TABLE
 
 
 def update_used_rows(graph: Graph, updates: int) -> Graph:
@@ -129,9 +143,7 @@ def update_used_rows(graph: Graph, updates: int) -> Graph:
     sparse = {
         i: new
         for i, (old, new) in enumerate(zip(graph.inputs[:updates], graph.outputs))
-        if new in sparsities
-        and sparsities[new].outside is old
-        and _is_worth_it(sparsities[new], old)
+        if new in sparsities and _is_worth_it(sparsities[new], old)
     }
     if not sparse:
         return graph
@@ -156,10 +168,15 @@ def update_used_rows(graph: Graph, updates: int) -> Graph:
     def write_rows(rewriter: Rewriter) -> dict[int, Tensor]:
         # Every read of a table comes before any write, so that the writes can be in place.
         values = {i: rows_for(rewriter, new).of(new) for i, new in sparse.items()}
-        tables = {}
-        for i, new in sparse.items():
-            table, rows = rewriter.tensor(graph.inputs[i]), rows_for(rewriter, new).rows
-            tables[i] = scatter(table, rows, values[i], axis=0, add=False)
-        return tables
+        tables = {
+            i: rewriter.tensor(graph.inputs[i])
+            if sparsities[new].outside is graph.inputs[i]
+            else rows_for(rewriter, new).elsewhere(new)
+            for i, new in sparse.items()
+        }
+        return {
+            i: scatter(tables[i], rows_for(rewriter, new).rows, values[i], axis=0, add=False)
+            for i, new in sparse.items()
+        }
 
     return rewrite(graph, {_SUM: sum_over_rows}, write_rows)
