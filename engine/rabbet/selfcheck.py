@@ -118,7 +118,8 @@ def _long_sums(x: Tensor) -> list[Tensor]:
 
 
 def _pools(x: Tensor) -> list[Tensor]:
-    return [pool(x, 3, strides=2, padding="same") for pool in (nn.max_pool, nn.average_pool)]
+    pools = [pool(x, 3, strides=2, padding="same") for pool in (nn.max_pool, nn.average_pool)]
+    return [*pools, nn.max_pool(nn.relu(x - x.mean((0, 1, 2))), 2)]
 
 
 def _attention(query: Tensor, key: Tensor, bias: Tensor) -> list[Tensor]:

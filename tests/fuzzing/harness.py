@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 
 from rabbet.compiler import pipeline, preparation
-from rabbet.compiler.passes import sparse_gradients
+from rabbet.compiler.passes import sparse_gradients, sparse_rows
 from rabbet.runtime import devices
 from rabbet.transforms.control import while_gradient
 from rabbet_kernels.common.workspaces import WorkspacePool
@@ -39,11 +39,18 @@ _LOW_THRESHOLDS = {
     preparation: {"_SMALL_BYTES": 256},
     program: {"_WORTH_THREADS": 0},
     sparse_gradients: {"_SPARSITY": 2, "_MIN_DEPTH": 1, "_MIN_PRODUCTS": 1},
+    sparse_rows: {"_MIN_TABLE": 1, "_ROWS_PER_USE": 2},
     dtypes: {"LONG_SUM": 16},
     depthwise: {"LONG_SUM": 8},
     launch: {"TASK_ELEMENTS": 128},
     indexing: {"TASK_ELEMENTS": 128, "_BUSY": 4},
-    loops: {"TASK_ELEMENTS": 128, "_LONG_SUM": 256, "_MIN_PARTIAL_ITEMS": 8, "_SMALL_SHARE": 2},
+    loops: {
+        "TASK_ELEMENTS": 128,
+        "_LONG_SUM": 256,
+        "_MIN_PARTIAL_ITEMS": 4,
+        "_AMPLE_PARTIAL_ITEMS": 8,
+        "_SMALL_SHARE": 2,
+    },
     contraction: {"_THREAD_PRODUCTS": 512, "LONG_SUM": 1},
     few_columns: {"_TASK_ELEMENTS": 512},
     few_rows: {"_MIN_ELEMENTS": 512, "LONG_SUM": 64, "_LONG_DOT": 128},

@@ -76,7 +76,7 @@ def _pooling(dice):
 
 
 def _pooled_convolution(dice):
-    """Without a gradient, the compiler moves the pooling forward."""
+    """The compiler moves the pooling forward or, in a gradient, the ReLU's mask."""
     convolve, image, kernel = _three_by_three(dice)
     bias = dice.integers(kernel[-1])
     return lambda x, w: nn.max_pool(nn.relu(convolve(x, w) + bias), 2), image, kernel

@@ -7,7 +7,8 @@ cycle. Clusters that nothing waits for, such as an optimizer's updates, end up l
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import collections
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rabbet.compiler import layout
@@ -18,7 +19,7 @@ from rabbet_kernels.ir.memory import Buffer, View
 from rabbet_kernels.ir.plan import Instruction, Loop, Result, Step
 
 _MAX_CLUSTER_OPS = 96  # Bounds a kernel's compile time and its need for registers.
-_MAX_RECOMPUTED_OPS = 4
+_MAX_RECOMPUTED_OPS = 5
 
 
 @dataclass(eq=False)
@@ -40,6 +41,12 @@ class _Cluster:
         axes = {self.reduced_axes, other.reduced_axes} - {None}
         return len(axes) < 2 and self.ops + other.ops < _MAX_CLUSTER_OPS
 
+    def absorb(self, other: _Cluster) -> None:
+        self.ops += other.ops
+        self.stores += other.stores
+        self.reduced_axes = self.reduced_axes or other.reduced_axes
+        other.merged_into = self
+
 
 @dataclass(eq=False, slots=True)
 class Expression:
@@ -55,16 +62,18 @@ class Expression:
 
 
 Fusible = Expression | View
+_Entry = tuple[Step | _Cluster, str]  # With the name of its layer.
 
 
 class Fuser:
     def __init__(self) -> None:
         self.layer = ""  # Of the op that is being added.
-        self._order: list[tuple[Step | _Cluster, str]] = []
+        self._order: list[_Entry] = []
         self._open: dict[_Cluster, None] = {}
         self._open_reductions: list[_Cluster] = []
         self._writers: dict[Buffer, list[_Cluster]] = {}
         self._last_reader: dict[View, _Cluster] = {}
+        self._stored: dict[View, Expression] = {}
 
     def elementwise(
         self, op: Elementwise, dtype: str, shape: Shape, operands: Sequence[Fusible]
@@ -99,6 +108,7 @@ class Fuser:
         if operand.view is None:
             operand.view = layout.fresh_in(operand.order, operand.shape, operand.dtype)
             self._store(operand.cluster.find(), operand, operand.view)
+            self._stored[operand.view] = operand
         return operand.view
 
     def complete(self, view: View) -> View:
@@ -115,10 +125,8 @@ class Fuser:
     def finish(self) -> list[Step]:
         self._close(list(self._open))
         steps: list[Step] = []
-        for item, layer in self._order:
-            if isinstance(item, _Cluster) and not item.stores:
-                continue
-            step = layout.in_memory_order(_as_loop(item)) if isinstance(item, _Cluster) else item
+        for item, layer in _with_reductions_together(self._order):
+            step = item if isinstance(item, Step) else _as_loop(item, self._stored)
             if isinstance(step, Loop):
                 step.work = work_of_loop(step, layer)
             steps.append(step)
@@ -169,11 +177,9 @@ class Fuser:
     def _merge(self, cluster: _Cluster, neighbours: Iterable[_Cluster]) -> _Cluster:
         for other in map(_Cluster.find, neighbours):
             if other is not cluster and other in self._open and cluster.can_absorb(other):
-                other.ops += cluster.ops
-                other.stores += cluster.stores
-                other.reduced_axes = other.reduced_axes or cluster.reduced_axes
+                other.absorb(cluster)
                 del self._open[cluster]
-                cluster.merged_into = cluster = other
+                cluster = other
         return cluster
 
     def _import(self, x: Fusible, cluster: _Cluster, read: list[View], depth: int = 0) -> Fusible:
@@ -189,6 +195,41 @@ class Fuser:
         return Expression(x.op, x.dtype, x.shape, operands, cluster, x.order)
 
 
+def _with_reductions_together(order: Sequence[_Entry]) -> list[_Entry]:
+    """A loop that only reduces joins an earlier one over the same array and axes, if it can.
+
+    So a metric, which is traced after the backward pass, reads the logits along with the loss.
+    """
+    kept: list[_Entry] = []
+    written: dict[Buffer, int] = {}
+    reducers = collections.defaultdict[View, list[tuple[int, _Cluster]]](list)
+    for time, (item, layer) in enumerate(order):
+        if isinstance(item, Step):
+            written.update((view.buffer, time) for view in item.writes)
+            kept.append((item, layer))
+            continue
+        reads = _inputs(item) if item.reduced_axes else []
+        ready = max((written.get(view.buffer, -1) for view in reads), default=-1)
+        large = [view for view in reads if not view.is_broadcast]
+        hosts = [
+            (start, host)
+            for view in large
+            for start, host in reducers[view]
+            if start > ready and host.can_absorb(item)
+        ]
+        if hosts and all(reducer for _, _, reducer in item.stores):
+            time, host = hosts[0]
+            host.absorb(item)
+        elif item.stores:
+            kept.append((item, layer))
+            for view in large:
+                reducers[view].append((time, item))
+        written.update(
+            (to.buffer, max(time, written.get(to.buffer, 0))) for _, to, _ in item.stores
+        )
+    return kept
+
+
 def _is_worth_recomputing(expression: Expression) -> bool:
     if expression.view is not None or not expression.op.is_cheap:
         return False
@@ -199,28 +240,51 @@ def _is_worth_recomputing(expression: Expression) -> bool:
     )
 
 
-def _as_loop(cluster: _Cluster) -> Loop:
-    reads: dict[View, int] = {}
-    expressions: dict[Expression, None] = {}
+def _in_order(cluster: _Cluster, recomputed: Mapping[View, Expression]) -> list[Fusible]:
+    """All that the cluster's results need, each after what it is computed from."""
+    found: dict[Fusible, None] = {}
 
     def visit(x: Fusible) -> None:
-        if isinstance(x, View):
-            reads.setdefault(x, len(reads))
-        elif x not in expressions:
+        if x in found:
+            return
+        if isinstance(x, Expression):
             for operand in x.operands:
                 visit(operand)
-            expressions[x] = None
+        elif x in recomputed:
+            visit(recomputed[x])
+        found[x] = None
 
-    values, writes, reducers = zip(*cluster.stores)
-    for value in values:
+    for value, _, _ in cluster.stores:
         visit(value)
+    return list(found)
 
-    registers: dict[Fusible, int] = dict(reads.items())
+
+def _inputs(cluster: _Cluster) -> list[View]:
+    return [x for x in _in_order(cluster, {}) if isinstance(x, View)]
+
+
+def _follows_from(x: Fusible, inputs: Collection[View], depth: int = 0) -> bool:
+    if isinstance(x, View):
+        return x.is_broadcast or x in inputs
+    is_cheap = x.op.is_cheap and depth < _MAX_RECOMPUTED_OPS
+    return is_cheap and all(_follows_from(y, inputs, depth + 1) for y in x.operands)
+
+
+def _as_loop(cluster: _Cluster, stored: Mapping[View, Expression]) -> Loop:
+    """An input that follows cheaply from the others, as a ReLU's mask does, is not loaded."""
+    inputs = _inputs(cluster)
+    recomputed = {x: stored[x] for x in inputs if x in stored and _follows_from(stored[x], inputs)}
+    needed = _in_order(cluster, recomputed)
+    reads = tuple(x for x in needed if isinstance(x, View) and x not in recomputed)
+
+    registers: dict[Fusible, int] = {view: i for i, view in enumerate(reads)}
     body: dict[Instruction, int] = {}
-    for expression in expressions:
-        instruction = Instruction(
-            expression.op.name, expression.dtype, tuple(registers[x] for x in expression.operands)
-        )
-        registers[expression] = body.setdefault(instruction, len(reads) + len(body))
+    for x in needed:
+        if isinstance(x, Expression):
+            instruction = Instruction(x.op.name, x.dtype, tuple(registers[y] for y in x.operands))
+            registers[x] = body.setdefault(instruction, len(reads) + len(body))
+        elif x in recomputed:
+            registers[x] = registers[recomputed[x]]
+    values, writes, reducers = zip(*cluster.stores)
     results = tuple(Result(registers[value], reducer) for value, reducer in zip(values, reducers))
-    return Loop(tuple(reads), writes, cluster.shape, tuple(body), results)
+    return layout.in_memory_order(Loop(reads, writes, cluster.shape, tuple(body), results))

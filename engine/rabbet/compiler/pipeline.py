@@ -12,6 +12,7 @@ from rabbet.compiler.passes.carries import split_carries
 from rabbet.compiler.passes.decomposition import decompose_for_device
 from rabbet.compiler.passes.padding import fold_padding
 from rabbet.compiler.passes.pool_first import pool_first
+from rabbet.compiler.passes.pooled_gradients import unpool_last
 from rabbet.compiler.passes.sparse_gradients import skip_zero_gradients
 from rabbet.compiler.passes.sparse_rows import update_used_rows
 from rabbet.compiler.placement import drop_idle_copies, place
@@ -79,6 +80,7 @@ def rewrite_graph(graph: Graph, updates: int, device: Device) -> Graph:
     graph = split_carries(graph)
     graph = fold_padding(graph)
     graph = pool_first(graph)
+    graph = unpool_last(graph)
     graph = skip_zero_gradients(graph, device)
     graph = update_used_rows(graph, updates)
     return decompose_for_device(graph, device)

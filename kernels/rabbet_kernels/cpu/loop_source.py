@@ -111,7 +111,7 @@ def _start_total(out: Pointer, reducer: str) -> list[str]:
 
 
 def _row_total(out: Pointer, reducer: str) -> tuple[str, list[str]]:
-    """The statement that opens a reduction along a row, and those that add it to memory."""
+    """The statement that opens a total in a register, and those that add it to memory."""
     i, dtype, total = out.position, out.dtype, f"total{out.position}"
     identity = render_identity(reducer, dtype)
     return f"{dtype}_v {total} = {identity};", [
@@ -164,7 +164,12 @@ def loop_kernel(
     """`operands` are the loop's reads, then one write for each of `results`."""
     reads, writes = operands[: -len(results)], list(zip(operands[-len(results) :], results))
     streamed = [x for x in reads if x.moves_along_row]
-    totals = [_row_total(x, r.reducer) for x, r in writes if r.reducer and not x.moves_along_row]
+
+    def around(access: Access, loop: list[str]) -> list[str]:
+        """Totals stay in registers for as long as their address stands still."""
+        totals = [_row_total(x, r.reducer) for x, r in writes if r.reducer and x.access is access]
+        closing = (line for _, lines in totals for line in lines)
+        return [*splats(access), *(opening for opening, _ in totals), *loop, *closing]
 
     def splats(access: Access) -> list[str]:
         chosen = [x for x in reads if x.access is access]
@@ -183,20 +188,14 @@ def loop_kernel(
         *whole_or_partial(stores("LANES"), stores("columns - c")),
     ]
     per_row = [
-        *splats(Access.PER_ROW),
-        *(opening for opening, _ in totals),
-        "for (i64 c = 0; c < columns; c += LANES) {",
-        *indent(per_vector),
-        "}",
-        *(line for _, closing in totals for line in closing),
+        *around(
+            Access.PER_ROW, ["for (i64 c = 0; c < columns; c += LANES) {", *indent(per_vector), "}"]
+        ),
         *(f"p{i} += row[{i}];" for i, _, access in operands if access is not Access.FIXED),
     ]
     per_tile = [
         *(f"{dtype}_s *p{i} = ({dtype}_s *)base[{i}];" for i, dtype, _ in operands),
-        *splats(Access.FIXED),
-        "for (i64 r = 0; r < rows; r++) {",
-        *indent(per_row),
-        "}",
+        *around(Access.FIXED, ["for (i64 r = 0; r < rows; r++) {", *indent(per_row), "}"]),
     ]
     tile = "\n".join(indent(per_tile))
     name = f"loop_{digest(tile.encode())}"

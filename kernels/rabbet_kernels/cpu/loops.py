@@ -22,7 +22,7 @@ _WIDEST_VECTOR = 16
 _SMALL_SHARE = 16
 _ENOUGH_TASKS = 8
 _ROW_GRANULE = 64  # Tasks that share a row meet on a vector and cache-line boundary.
-_MIN_PARTIAL_ITEMS = 128
+_MIN_PARTIAL_ITEMS, _AMPLE_PARTIAL_ITEMS = 20, 128  # That a task adds into each of its totals.
 _LONG_SUM = 1 << 14  # Longer sums are split, or their rounding errors would pile up.
 
 
@@ -52,14 +52,15 @@ def _split(sizes: list[int], reduced: list[int], cost: int) -> tuple[int, int]:
         return 0, sizes[0]
     outermost = next((axis for axis, size in enumerate(sizes) if size > 1), 0)
     kept = [axis for axis in range(len(sizes)) if axis not in reduced]
-    is_tall = outermost in reduced and items >= 4 * _MIN_PARTIAL_ITEMS
+    is_tall = outermost in reduced and items >= 2 * _MIN_PARTIAL_ITEMS
     in_parts = is_tall or items > _LONG_SUM or not kept
     axis = max(reduced if in_parts else kept, key=lambda a: (min(sizes[a], _ENOUGH_TASKS), -a))
     if in_parts and items // sizes[axis] > _LONG_SUM:
         axis = max(reduced, key=sizes.__getitem__)
     if in_parts:
         per_task = ceil_div(TASK_ELEMENTS * sizes[axis], total)
-        chunk = max(per_task, ceil_div(_MIN_PARTIAL_ITEMS * sizes[axis], items))
+        fewest = min(max(items // _ENOUGH_TASKS, _MIN_PARTIAL_ITEMS), _AMPLE_PARTIAL_ITEMS)
+        chunk = max(per_task, ceil_div(fewest * sizes[axis], items))
     else:
         chunk, _ = divide_work(sizes[axis], cost * total // sizes[axis])
     if 2 < (tasks := ceil_div(sizes[axis], chunk)) < 2 * _ENOUGH_TASKS:

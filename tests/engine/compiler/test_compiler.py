@@ -5,6 +5,7 @@ import rabbet
 from helpers import assert_close, normal
 from rabbet import nn
 from rabbet.compiler.passes.pool_first import pool_first
+from rabbet.compiler.passes.pooled_gradients import unpool_last
 from rabbet.compiler.pipeline import compile_graph, explain
 from rabbet.compiler.scheduling import schedule
 from rabbet_kernels.cpu.device import CpuDevice
@@ -84,16 +85,56 @@ def test_gelu_keeps_its_result_and_its_slope(approximate):
 
 @pytest.mark.parametrize("norm", [nn.layer_norm, nn.rms_norm])
 def test_the_gradient_of_a_norm_takes_two_passes(norm):
-    def passes(function):
-        graph = rabbet.jit(function).graph(normal(50, 24), normal(24), normal(50, 24))
-        steps = schedule(graph, 0, 0, CpuDevice()).steps
-        return sum(isinstance(step, Loop) and step.shape == (50, 24) for step in steps)
-
     def loss(x, scale, upstream):
         return (norm(x, scale) * upstream).sum()
 
     statistics = 2 if norm is nn.layer_norm else 1
-    assert passes(rabbet.grad(loss, (0, 1))) == statistics + 2
+    args = normal(50, 24), normal(24), normal(50, 24)
+    assert len(large_reads(rabbet.grad(loss, (0, 1)), *args)) == statistics + 2
+
+
+def large_reads(function, *args):
+    """How many arrays of the first argument's shape each loop over that shape reads."""
+    steps = schedule(rabbet.jit(function).graph(*args), 0, 0, CpuDevice()).steps
+    loops = [step for step in steps if isinstance(step, Loop) and step.shape == args[0].shape]
+    return [sum(not view.is_broadcast for view in loop.reads) for loop in loops]
+
+
+def test_a_mask_is_computed_again_from_what_its_loop_reads_anyway(executor):
+    def loss(x, scale, w):
+        return rabbet.tanh(nn.relu(x * scale + 1) @ w).sum()
+
+    x, scale, w = args = normal(37, 19), normal(19), normal(19, 5) / 9
+    assert large_reads(rabbet.grad(loss, 1), *args) == [1, 2]
+    y = np.maximum(x * scale + 1, 0)
+    expected = (x * (y > 0) * ((1 - np.tanh(y @ w) ** 2) @ w.T)).sum(0)
+    assert_close(rabbet.jit(rabbet.grad(loss, 1))(*args), expected)
+
+
+def test_a_late_metric_reads_the_logits_along_with_the_loss(executor):
+    def function(logits, labels):
+        loss = nn.sparse_cross_entropy(logits, labels)
+        return loss @ loss, logits.argmax(1)
+
+    logits, labels = normal(37, 19), np.arange(37) % 19
+    logits[3, 5] = np.nan
+    assert large_reads(function, logits, labels) == [1, 1]
+    assert_close(rabbet.jit(function)(logits, labels)[1], logits.argmax(1), any_dtype=True)
+
+
+@pytest.mark.parametrize(("size", "strides", "padding"), [(2, 2, "valid"), (3, 2, "same")])
+def test_masks_and_sums_go_ahead_of_a_pooling_gradient(size, strides, padding, executor):
+    def loss(x, bias, upstream):
+        y = nn.max_pool(nn.relu(x + bias, 2), size, strides=strides, padding=padding)
+        return (y * upstream[:, : y.shape[1], : y.shape[2]]).sum()
+
+    args = normal(3, 9, 11, 19), normal(19), normal(3, 5, 6, 19, seed=1)
+    args[0][0, 2, 2, :3], args[0][1, :4, :4, 0] = (np.nan, np.inf, -np.inf), -np.inf
+    gradient = rabbet.grad(loss, (0, 1))
+    assert_close(rabbet.jit(gradient)(*args), gradient(*map(rabbet.tensor, args)))
+    nodes = unpool_last(rabbet.jit(gradient).graph(*args)).nodes
+    large = [node.primitive.name for node in nodes if node.inputs[0].shape == args[0].shape]
+    assert not {"where", "reduce_sum", "less"} & {*large}
 
 
 def test_an_lstm_step_is_a_product_and_a_loop_each_way():
