@@ -215,6 +215,7 @@ PROBES = {
     "few rows, few columns and packing": Probe(
         _uneven_products, [(3, 131), (4099, 131)], derivatives=0
     ),
+    "transposing copies": Probe(lambda x: rb.swapaxes(x, 1, 2).reshape(-1), [(3, 149, 41)]),
     "epilogues": Probe(_epilogues, [(1601, 37), (37, 83)]),
     "long sums": Probe(_long_sums, [(1100, 131)], derivatives=0),
     "attention": Probe(_attention, [(2, 75, 4, 19), (2, 83, 2, 19), (75, 83)]),

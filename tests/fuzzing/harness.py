@@ -25,6 +25,7 @@ from rabbet_kernels.cpu import (
     loops,
     program,
     toolchain,
+    transposition,
     winograd,
 )
 from rabbet_kernels.cpu.cache import KernelCache
@@ -52,6 +53,7 @@ _LOW_THRESHOLDS = {
         "_SMALL_SHARE": 2,
     },
     contraction: {"_THREAD_PRODUCTS": 512, "LONG_SUM": 1},
+    transposition: {"_MIN_ELEMENTS": 64},
     few_columns: {"_TASK_ELEMENTS": 512},
     few_rows: {"_MIN_ELEMENTS": 512, "LONG_SUM": 64, "_LONG_DOT": 128},
     winograd: {"_MIN_TILES": 4, "LONG_SUM": 1},

@@ -24,6 +24,9 @@ from rabbet_kernels.ir.plan import Loop, Step
 _DEPTH_BLOCK, _MAX_DEPTH_BLOCK = 256, 384
 _MAX_PACKED = 1 << 16  # Elements of b in a thread's scratch.
 _MAX_ROW_BLOCK = 128 * TILE_ROWS
+_BAND_ELEMENTS, _MAX_BAND_TILES = 3072, 8  # Of c. They are still in the L1 cache for an epilogue.
+_MAX_UNPACKED_DEPTH, _MAX_UNPACKED_PANELS = 64, 4  # Beyond both, a transposed a is packed.
+_OWN_ROWS = range(TILE_ROWS, 33)  # For each thread, in a small product such as an RNN's.
 _FEW_ROWS = 2 * TILE_ROWS  # These read b so seldom that packing it does not pay.
 _ROWS_WORTH_PACKING = 16 * TILE_ROWS
 _COMPACT_PANELS = 3  # A b no wider than this lies almost as if it were packed.
@@ -58,6 +61,8 @@ class ContractArgs(Struct):
     row_blocks: Partition
     column_blocks: Partition
     depth_block: int
+    band_rows: int  # A block is done band by band, and each band panel by panel.
+    packs_a: int  # Each band of a transposed a, which is then one tile high.
 
 
 LIBRARY = product_library(
@@ -65,6 +70,7 @@ LIBRARY = product_library(
     {"contract": ContractArgs},
     TILE_ROWS=TILE_ROWS,
     MAX_ROW_BLOCK=_MAX_ROW_BLOCK,
+    MAX_BAND_ROWS=_MAX_BAND_TILES * TILE_ROWS,
     MAX_DEPTH_BLOCK=_MAX_DEPTH_BLOCK,
     MAX_PACKED=_MAX_PACKED,
 )
@@ -100,6 +106,11 @@ def _blocks(
     counts = {ceil_div(panels, n) for n in range(1, min(panels, most_panels) + 1)}
     acrosses = {divide_evenly(columns, count, width) for count in counts}
     return min(sorted((down, across) for down in downs for across in acrosses), key=duration)
+
+
+def _band_rows(columns: int, packs_a: bool) -> int:
+    tiles = 1 if packs_a else min(_BAND_ELEMENTS // (TILE_ROWS * columns), _MAX_BAND_TILES)
+    return TILE_ROWS * max(tiles, 1)
 
 
 def _in_place(product: Product, lanes: int, width: int) -> PanelStrides:
@@ -165,18 +176,28 @@ def contract(target: Target, product: Product) -> list[Step]:
     room = min(target.l2_bytes // 4 // itemsize, _MAX_PACKED)
     matrices = product.batch_size * parts.pieces
     worthwhile = product.c.size * product.depth // _THREAD_PRODUCTS
-    row_blocks, column_blocks = _blocks(
-        (matrices, rows, columns),
-        width,
-        most_panels=max(room // (depth_block * width), 1),
-        threads=max(min(worthwhile, target.threads), 1),
-        rows_for_b=_ROWS_TO_FETCH_B if b_panels.panel else _ROWS_TO_PACK_B,
-    )
+    threads = max(min(worthwhile, target.threads), 1)
+    if product.pack_b_ahead and b.size <= 2 * room and rows // threads in _OWN_ROWS:
+        # Each thread keeps all of b, and its own rows, as it does in the loops before and after.
+        row_blocks, column_blocks = divide_evenly(rows, threads), divide_evenly(columns, 1)
+    else:
+        row_blocks, column_blocks = _blocks(
+            (matrices, rows, columns),
+            width,
+            most_panels=max(room // (depth_block * width), 1),
+            threads=threads,
+            rows_for_b=_ROWS_TO_FETCH_B if b_panels.panel else _ROWS_TO_PACK_B,
+        )
 
+    row_axes, is_wide = (
+        product.row_axes(),
+        min(columns, column_blocks.size) > _MAX_UNPACKED_PANELS * width,
+    )
+    packs_a = row_axes[-1].a_stride == 1 and is_wide and depth_block > _MAX_UNPACKED_DEPTH
     is_interleaved = first == 1 and 0 < a.strides[0] < max(a.strides)
     args = ContractArgs(
         batch=index_over(product.batch_axes()),
-        row=index_over(product.row_axes()),
+        row=index_over(row_axes),
         depth=index_over(product.depth_axes()),
         columns=columns,
         result_columns=_result_columns(product),
@@ -188,6 +209,8 @@ def contract(target: Target, product: Product) -> list[Step]:
         row_blocks=row_blocks,
         column_blocks=column_blocks,
         depth_block=depth_block,
+        band_rows=_band_rows(min(columns, column_blocks.size), packs_a),
+        packs_a=int(packs_a),
     )
     tasks = matrices * row_blocks.pieces * column_blocks.pieces
     launch = LIBRARY.launch(

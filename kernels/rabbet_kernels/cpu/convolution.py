@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rabbet_kernels.common.expansion import by_group, contiguous
+from rabbet_kernels.common.expansion import by_group
 from rabbet_kernels.common.product import Product
 from rabbet_kernels.cpu.multiply import multiply
 from rabbet_kernels.cpu.target import Target
@@ -108,9 +108,7 @@ def conv_input_grad(target: Target, call: Call) -> list[Step]:
         a = _patches(grad.restride(grad.shape, grad.strides, shift), unpadded, groups, steps)
         taps = kernel.slice([*(p.taps for p in chosen), *map(range, kernel.shape[-2:])])
         inputs = dx.slice([range(dx.shape[0]), *(p.pixels for p in chosen), range(dx.shape[-1])])
-        # Every block of rows packs b, so transposing it once beforehand pays.
-        (b,) = contiguous([by_group(taps, groups).transpose(swapped)], steps)
-        c = by_group(inputs, groups)
+        b, c = by_group(taps, groups).transpose(swapped), by_group(inputs, groups)
         steps += multiply(target, Product(a, b, c, 1, pack_b_ahead=1 in call.invariant))
     return steps
 

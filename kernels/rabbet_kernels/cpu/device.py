@@ -18,6 +18,7 @@ from rabbet_kernels.cpu.machine import thread_count
 from rabbet_kernels.cpu.selection import EPILOGUE_OPS, kernels_for
 from rabbet_kernels.cpu.target import Target
 from rabbet_kernels.cpu.toolchain import Toolchain
+from rabbet_kernels.cpu.transposition import transposing_copy
 from rabbet_kernels.ir.plan import Epilogue, Loop, Plan, Step
 
 
@@ -59,7 +60,7 @@ class CpuDevice(Device):
         target[...] = on_host(value)
 
     def expand_loop(self, loop: Loop) -> list[Step]:
-        return expand_loop(self.target, loop)
+        return transposing_copy(self.target, loop) or expand_loop(self.target, loop)
 
     def with_epilogue(self, launch: Step, epilogue: Epilogue) -> Step | None:
         return with_epilogue(self.target, launch, epilogue) if isinstance(launch, Launch) else None

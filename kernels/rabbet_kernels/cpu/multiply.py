@@ -8,12 +8,15 @@ from rabbet_kernels.cpu.target import Target
 from rabbet_kernels.ir.plan import Call, Step
 
 DTYPES = ("float32", "float64", "int32")
+# Fewer rows only wait for a large b to arrive, and a packed copy would double its memory.
+_ROWS_WORTH_A_COPY = 3
 
 
 def multiply(target: Target, product: Product) -> list[Step]:
     """The columns of c are contiguous."""
     if product.is_of_matrices:
-        if steps := few_rows(target, product):
+        prefers_panels = product.pack_b_ahead and product.rows >= _ROWS_WORTH_A_COPY
+        if not prefers_panels and (steps := few_rows(target, product)):
             return steps
         if product.columns == 1 and (steps := few_rows(target, product.transposed())):
             return steps

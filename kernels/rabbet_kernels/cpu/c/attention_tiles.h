@@ -2,6 +2,7 @@
    are aligned and padded to whole vectors, and their row counts are padded to HEAD_PADDING. */
 #pragma once
 #include "functions.h"
+#include "squares.h"
 
 #define QUERY_VECTORS (TILE_VECTORS > 2 ? 4 : 3) /* Four rows of these fill most registers. */
 #define QUERY_BLOCK (QUERY_VECTORS * LANES)
@@ -28,31 +29,6 @@ INLINE int is_any(bool_v x) {
     int any = 0;
     UNROLL for (int l = 0; l < LANES; l++) any |= x[l];
     return any != 0;
-}
-
-#define PAIR(i) i, LANES + i
-#if VECTOR_BYTES == 16
-#define ZIPPED(i) PAIR(i), PAIR(i + 1)
-#elif VECTOR_BYTES == 32
-#define ZIPPED(i) PAIR(i), PAIR(i + 1), PAIR(i + 2), PAIR(i + 3)
-#else
-#define ZIPPED(i) PAIR(i), PAIR(i + 1), PAIR(i + 2), PAIR(i + 3), PAIR(i + 4), PAIR(i + 5), PAIR(i + 6), PAIR(i + 7)
-#endif
-#ifdef __clang__
-#define zip(a, b, i) __builtin_shufflevector(a, b, ZIPPED(i))
-#else
-#define zip(a, b, i) __builtin_shuffle(a, b, (int32_v){ZIPPED(i)})
-#endif
-
-INLINE void transpose_square(float32_v x[LANES]) {
-    UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {
-        float32_v y[LANES];
-        UNROLL for (int i = 0; i < LANES / 2; i++) {
-            y[2 * i] = zip(x[i], x[i + LANES / 2], 0);
-            y[2 * i + 1] = zip(x[i], x[i + LANES / 2], LANES / 2);
-        }
-        UNROLL for (int i = 0; i < LANES; i++) x[i] = y[i];
-    }
 }
 
 /* block[j][i] = scale * from[i][j]. The last row is repeated to fill a vector. */

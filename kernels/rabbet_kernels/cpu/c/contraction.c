@@ -3,20 +3,19 @@
    The axes of batch, row and depth become small tables of offsets. So this is a matrix product in
    any layout, and also a direct convolution, which reads its input where it lies.
 
-   While a tile multiplies, it fetches a share of what comes next: of b in a block's first strips of
-   tiles, and of a in the others. */
+   While a tile multiplies, it fetches a share of what comes next: of b in a block's first
+   rows, and of a in the others. */
 #include "epilogue.h"
 #include "microkernel.h"
 #include "products.h"
+#include "squares.h"
 
 #define LINE_ELEMENTS ((i64)(CACHE_LINE / sizeof(T)))
-
-typedef T Quartet __attribute__((vector_size(4 * sizeof(T)), aligned(sizeof(T))));
 
 typedef struct {
     T panels[MAX_PACKED], a_packed[MAX_DEPTH_BLOCK * TILE_ROWS];
     i64 a_packed_rows[TILE_ROWS], a_packed_depths[MAX_DEPTH_BLOCK];
-    i64 a_rows[MAX_ROW_BLOCK + 2 * TILE_ROWS], c_rows[MAX_ROW_BLOCK + TILE_ROWS];
+    i64 a_rows[MAX_ROW_BLOCK + MAX_BAND_ROWS], c_rows[MAX_ROW_BLOCK + TILE_ROWS];
     i64 a_depths[MAX_DEPTH_BLOCK], b_depths[MAX_DEPTH_BLOCK];
 } ContractScratch;
 _Static_assert(sizeof(ContractScratch) <= SCRATCH_BYTES, "a block must fit a thread's scratch");
@@ -24,34 +23,18 @@ _Static_assert(sizeof(ContractScratch) <= SCRATCH_BYTES, "a block must fit a thr
 /* The vectors in a panel that has `columns` columns left to cover. */
 INLINE int panel_vectors(i64 columns) { return (columns + LANES - 1) / LANES; }
 
-INLINE void transpose_quartets(T *to, i64 to_stride, const T *from, i64 from_stride) {
-    Quartet in[4], mixed[4];
-    UNROLL for (int i = 0; i < 4; i++) in[i] = *(const Quartet *)(from + i * from_stride);
-    UNROLL for (int i = 0; i < 4; i += 2) {
-        mixed[i] = (Quartet){in[i][0], in[i + 1][0], in[i][1], in[i + 1][1]};
-        mixed[i + 1] = (Quartet){in[i][2], in[i + 1][2], in[i][3], in[i + 1][3]};
-    }
-    UNROLL for (int i = 0; i < 2; i++) {
-        Quartet low = mixed[i], high = mixed[i + 2];
-        *(Quartet *)(to + 2 * i * to_stride) = (Quartet){low[0], low[1], high[0], high[1]};
-        *(Quartet *)(to + (2 * i + 1) * to_stride) = (Quartet){low[2], low[3], high[2], high[3]};
-    }
-}
-
 OUT_OF_LINE void pack_strided_panel(T *panel, const T *b, const i64 *depths, i64 depth,
                                     i64 columns, i64 stride) {
     const int vectors = panel_vectors(columns), width = vectors * LANES;
     if (columns < width)
-        for (i64 i = 0; i < depth * vectors; i++) ((Vector *)panel)[i] = (Vector){0};
-    for (i64 k = 0; k < depth;) {
-        int adjacent = k + 4 <= depth;
-        for (int i = 1; adjacent && i < 4; i++) adjacent = depths[k + i] == depths[k] + i;
-        i64 j = 0, end = k + (adjacent ? 4 : 1);
-        for (; adjacent && j + 4 <= columns; j += 4)
-            transpose_quartets(panel + k * width + j, width, b + depths[k] + j * stride, stride);
-        for (; k < end; k++)
-            for (i64 rest = j; rest < columns; rest++)
-                panel[k * width + rest] = b[depths[k] + rest * stride];
+        for (i64 k = 1; k <= depth; k++) ((Vector *)panel)[k * vectors - 1] = (Vector){0};
+    for (i64 k = 0, run; k < depth; k += run) {
+        for (run = 1; k + run < depth && depths[k + run] == depths[k] + run;) run++;
+        if (run >= LANES && columns >= LANES)
+            copy_transposed(panel + k * width, width, b + depths[k], stride, columns, run);
+        else
+            for (i64 j = 0; j < columns; j++)
+                for (i64 i = 0; i < run; i++) panel[(k + i) * width + j] = b[depths[k] + i + j * stride];
     }
 }
 
@@ -76,114 +59,120 @@ static void pack_block(T *panels, const T *b, const i64 *depths, i64 depth, i64 
     }
 }
 
+/* What a column of tiles fetches. Each tile starts `shift` bytes after the one above. */
+typedef struct { Lookahead first; i64 shift; } Fetches;
+
+/* Some rows of a, times some panels of b. */
 typedef struct {
     const T *a, *panel;
     T *c;
     const i64 *a_rows, *c_rows, *a_depths;
     i64 rows, columns, depth, b_stride;
     int accumulate;
-    Lookahead ahead;
-} Tile;
+    Fetches fetches;
+} Block;
 
-INLINE void contract_tile(const Tile *tile, const int rows, const int vectors) {
+/* A short last tile has its last row more than once, and stores the same sums for each. */
+INLINE void contract_tile(const Block *block, i64 top, Lookahead ahead, const int rows, const int vectors) {
     TileSums sums;
     UNROLL for (int i = 0; i < rows; i++)
         UNROLL for (int j = 0; j < vectors * LANES; j += LINE_ELEMENTS)
-            __builtin_prefetch(tile->c + tile->c_rows[i] + j, 1);
-    multiply_tile_fetching(sums, rows, vectors, tile->depth, tile->a, listed(tile->a_rows),
-                           listed(tile->a_depths), tile->panel, tile->b_stride, 1, tile->ahead);
-    store_tile(sums, rows, vectors, tile->rows, tile->columns % LANES, tile->c, listed(tile->c_rows),
-               tile->accumulate);
+            __builtin_prefetch(block->c + block->c_rows[top + i] + j, 1);
+    multiply_tile_fetching(sums, rows, vectors, block->depth, block->a, listed(block->a_rows + top),
+                           listed(block->a_depths), block->panel, block->b_stride, 1, ahead);
+    __asm__("" : "+r"(block)); /* Or GCC would spill the addresses above, to use them again. */
+    store_tile(sums, rows, vectors, rows, block->columns & (LANES - 1), block->c, listed(block->c_rows + top),
+               block->accumulate);
 }
 
-#define DEFINE_TILE(vectors)                                                            \
-    OUT_OF_LINE void contract_##vectors(const Tile *tile) {                             \
-        if (tile->rows > TILE_ROWS / 2) contract_tile(tile, TILE_ROWS, vectors);        \
-        else contract_tile(tile, TILE_ROWS / 2, vectors);                               \
+/* For a block of one panel. */
+#define DEFINE_TILE(vectors)                                                                          \
+    OUT_OF_LINE void contract_##vectors(Block *block) {                                               \
+        i64 top = 0;                                                                                  \
+        for (; top + TILE_ROWS / 2 < block->rows; top += TILE_ROWS) {                                 \
+            contract_tile(block, top, block->fetches.first, TILE_ROWS, vectors);                      \
+            block->fetches.first.at += block->fetches.shift;                                          \
+        }                                                                                             \
+        if (top < block->rows) contract_tile(block, top, block->fetches.first, TILE_ROWS / 2, vectors); \
     }
 DEFINE_TILE(1) DEFINE_TILE(2)
 #if TILE_VECTORS == 2
-static void (*const contract_vectors[])(const Tile *) = {contract_1, contract_2};
+static void (*const contract_vectors[])(Block *) = {contract_1, contract_2};
 #else
 DEFINE_TILE(3) DEFINE_TILE(4)
-static void (*const contract_vectors[])(const Tile *) = {contract_1, contract_2, contract_3, contract_4};
+static void (*const contract_vectors[])(Block *) = {contract_1, contract_2, contract_3, contract_4};
 #endif
 
 /* Where a is transposed, each depth is a cache line of its own, and those evict each other. */
-OUT_OF_LINE void pack_if_transposed(Tile *tile, ContractScratch *s) {
+OUT_OF_LINE void pack_if_transposed(Block *band, ContractScratch *s) {
     for (int i = 0; i < TILE_ROWS; i++) {
-        if (tile->a_rows[i] != tile->a_rows[0] + i) return;
+        if (band->a_rows[i] != band->a_rows[0] + i) return;
         s->a_packed_rows[i] = i;
     }
-    for (i64 k = 0, depth = tile->depth; k < depth; k++) {
-        const T *from = tile->a + tile->a_rows[0] + tile->a_depths[k];
+    for (i64 k = 0, depth = band->depth; k < depth; k++) {
+        const T *from = band->a + band->a_rows[0] + band->a_depths[k];
         __builtin_prefetch(from + 2 * TILE_ROWS, 0, 2);
         __builtin_memcpy(s->a_packed + k * TILE_ROWS, from, TILE_ROWS * sizeof(T));
         s->a_packed_depths[k] = k * TILE_ROWS;
     }
-    tile->a = s->a_packed, tile->a_rows = s->a_packed_rows, tile->a_depths = s->a_packed_depths;
+    band->a = s->a_packed, band->a_rows = s->a_packed_rows, band->a_depths = s->a_packed_depths;
 }
 
-/* The next block of b, which the first `strips` strips of tiles fetch between them. In bytes. */
-typedef struct { Lookahead first; i64 per_panel, per_strip, strips; } NextBlock;
+/* The next block of b, which the tiles in the first `rows` rows fetch between them. */
+typedef struct { Fetches first; i64 panel_shift, rows; } NextBlock;
 
 /* Each tile fetches a stretch of the panel that takes the place of its own. */
-INLINE NextBlock next_panels(const Tile *block, const T *panels, i64 panel_stride) {
+INLINE NextBlock next_panels(const Block *block, const T *panels, i64 panel_stride) {
     const i64 bytes = block->b_stride * sizeof(T);
-    const i64 strips = least(ceil_div(block->rows, TILE_ROWS), 2 * ceil_div(bytes, CACHE_LINE));
-    const i64 step = least(ceil_div(bytes, strips), CACHE_LINE);
-    return (NextBlock){{(const char *)panels, step}, panel_stride * sizeof(T), block->depth * step, strips};
+    const i64 tiles = least(ceil_div(block->rows, TILE_ROWS), 2 * ceil_div(bytes, CACHE_LINE));
+    const i64 step = least(ceil_div(bytes, tiles), CACHE_LINE);
+    return (NextBlock){{{(const char *)panels, step}, block->depth * step}, panel_stride * sizeof(T), tiles * TILE_ROWS};
 }
 
 /* Each tile fetches one cache line from each of the block's runs, which are `stride` apart. */
-INLINE NextBlock next_runs(const Tile *block, const T *b, i64 length, i64 stride) {
-    const i64 panels = ceil_div(block->columns, TILE_COLUMNS), lines = ceil_div(length, LINE_ELEMENTS);
-    return (NextBlock){{(const char *)b, stride * sizeof(T)}, CACHE_LINE, panels * CACHE_LINE, ceil_div(lines, panels)};
+INLINE NextBlock next_runs(const Block *block, const T *b, i64 length, i64 stride) {
+    const i64 panels = ceil_div(block->columns, TILE_COLUMNS), tiles = ceil_div(length, panels * LINE_ELEMENTS);
+    return (NextBlock){{{(const char *)b, stride * sizeof(T)}, panels * CACHE_LINE}, CACHE_LINE, tiles * TILE_ROWS};
 }
 
-/* What the next strip of tiles will read of a. If that is not one stretch, it is fetched at once. */
-INLINE Lookahead next_rows(const Tile *tile) {
-    const i64 depth = tile->depth, *rows = tile->a_rows, *depths = tile->a_depths;
-    const i64 advance = rows[2 * TILE_ROWS - 1] - rows[TILE_ROWS - 1];
-    const i64 stride = depths[depth > 1] - depths[0];
-    if (advance == TILE_ROWS && stride > LINE_ELEMENTS) /* a is transposed. */
-        return (Lookahead){(const char *)(tile->a + rows[0] + depths[0] + 2 * LINE_ELEMENTS), stride * sizeof(T)};
-    if (advance >= 0 && advance <= TILE_ROWS * depth)
-        return (Lookahead){(const char *)(tile->a + rows[TILE_ROWS - 1] + depths[depth - 1]),
-                           ceil_div(advance * sizeof(T), depth)};
+/* What the next band will read of a. If that is not one stretch, it is fetched at once. */
+INLINE Fetches next_rows(const Block *band) {
+    const i64 rows = band->rows, depth = band->depth, *starts = band->a_rows, *depths = band->a_depths;
+    const i64 advance = starts[2 * rows - 1] - starts[rows - 1], stride = depths[depth > 1] - depths[0];
+    if (advance == rows && stride > LINE_ELEMENTS) /* a is transposed. */
+        return (Fetches){{(const char *)(band->a + starts[0] + depths[0] + 2 * LINE_ELEMENTS), stride * sizeof(T)},
+                         TILE_ROWS * sizeof(T)};
+    if (advance >= 0 && advance <= rows * depth) {
+        const i64 step = ceil_div(advance * TILE_ROWS * sizeof(T), rows * depth);
+        return (Fetches){{(const char *)(band->a + starts[rows - 1] + depths[depth - 1]), step}, step * depth};
+    }
     if (depths[depth - 1] - depths[0] == depth - 1)
-        for (i64 k = 0; k < depth; k += LINE_ELEMENTS)
-            UNROLL for (int i = TILE_ROWS; i < 2 * TILE_ROWS; i++)
-                __builtin_prefetch(tile->a + rows[i] + depths[k], 0, 2);
-    return (Lookahead){(const char *)tile->panel, 0};
+        for (i64 i = rows; i < 2 * rows; i++)
+            for (i64 k = 0; k < depth; k += LINE_ELEMENTS) __builtin_prefetch(band->a + starts[i] + depths[k], 0, 2);
+    return (Fetches){{(const char *)band->panel}};
 }
 
 /* Where a block lies in the result. There is no epilogue until the last of the depth. */
 typedef struct { Epilogue epilogue; i64 row, column; } BlockEnding;
-#define EPILOGUE_ELEMENTS 1024 /* Enough to repay a call. */
 
-/* `block` is a tile that spans the whole block. */
-static void contract_block(const Tile *block, i64 panel_stride, NextBlock next, BlockEnding ending,
-                           ContractScratch *s) {
-    for (i64 i = 0, strip = 0, finished = 0; i < block->rows; i += TILE_ROWS, strip++) {
-        Tile tile = *block;
-        tile.rows = least(TILE_ROWS, block->rows - i), tile.a_rows += i, tile.c_rows += i;
-        const Lookahead of_a = next_rows(&tile);
-        const char *of_b = next.first.at + strip * next.per_strip;
-        if (block->columns > 4 * TILE_COLUMNS && block->depth > 64) pack_if_transposed(&tile, s);
-        for (i64 j = 0; j < block->columns; j += TILE_COLUMNS, of_b += next.per_panel) {
-            tile.columns = least(TILE_COLUMNS, block->columns - j);
-            const int vectors = panel_vectors(tile.columns);
-            tile.b_stride = block->b_stride ? block->b_stride : vectors * LANES;
-            tile.ahead = strip < next.strips ? (Lookahead){of_b, next.first.step} : (Lookahead){of_a.at, j ? 0 : of_a.step};
-            contract_vectors[vectors - 1](&tile);
-            tile.panel += panel_stride, tile.c += TILE_COLUMNS;
+static void contract_block(const ContractArgs *args, const Block *block, i64 panel_stride, NextBlock next,
+                           BlockEnding ending, ContractScratch *s) {
+    for (i64 i = 0; i < block->rows; i += args->band_rows) {
+        Block band = *block;
+        band.rows = least(args->band_rows, block->rows - i), band.a_rows += i, band.c_rows += i;
+        Fetches fetches = next_rows(&band);
+        if (i < next.rows) fetches = next.first, fetches.first.at += i / TILE_ROWS * fetches.shift;
+        if (args->packs_a) pack_if_transposed(&band, s);
+        for (i64 j = 0; j < block->columns; j += TILE_COLUMNS) {
+            band.columns = least(TILE_COLUMNS, block->columns - j), band.fetches = fetches;
+            const int vectors = panel_vectors(band.columns);
+            band.b_stride = block->b_stride ? block->b_stride : vectors * LANES;
+            contract_vectors[vectors - 1](&band);
+            band.panel += panel_stride, band.c += TILE_COLUMNS;
+            if (i < next.rows) fetches.first.at += next.panel_shift;
+            else fetches.first.step = 0;
         }
-        const i64 waiting = i + tile.rows - finished;
-        if (ending.epilogue && (waiting * block->columns >= EPILOGUE_ELEMENTS || i + tile.rows == block->rows)) {
-            run_epilogue(ending.epilogue, ending.row + finished, ending.column, waiting, block->columns);
-            finished += waiting;
-        }
+        if (ending.epilogue) run_epilogue(ending.epilogue, ending.row + i, ending.column, band.rows, block->columns);
     }
 }
 
@@ -205,11 +194,10 @@ KERNEL(contract, ContractArgs) {
     ContractScratch *s = scratch;
     list_offsets(row, A, first_row, rows, s->a_rows);
     list_offsets(row, C, first_row, rows, s->c_rows);
-    /* A short last tile computes its spare rows from real memory, and drops them. */
-    for (int i = 0; i < 2 * TILE_ROWS; i++) s->a_rows[rows + i] = s->a_rows[rows - 1];
+    for (int i = 0; i < args->band_rows; i++) s->a_rows[rows + i] = s->a_rows[rows - 1];
     for (int i = 0; i < TILE_ROWS; i++) s->c_rows[rows + i] = s->c_rows[rows - 1];
 
-    Tile block = {(const T *)operands[A] + start[A], s->panels, c, s->a_rows, s->c_rows, s->a_depths,
+    Block block = {(const T *)operands[A] + start[A], s->panels, c, s->a_rows, s->c_rows, s->a_depths,
                   rows, columns, .b_stride = args->b_panels.depth};
     const i64 first = part * args->parts.size, end = least(depth->size, first + args->parts.size);
     for (i64 k = first; k < end; k += block.depth, block.accumulate = 1) {
@@ -235,12 +223,12 @@ KERNEL(contract, ContractArgs) {
             next = stride == 1 ? next_runs(&block, corner, columns, s->b_depths[block.depth > 1] - s->b_depths[0])
                                : next_runs(&block, corner, block.depth, stride);
         }
-        if (next_column >= args->columns) next.strips = 0;
+        if (next_column >= args->columns) next.rows = 0;
         BlockEnding ending = {0};
         if (is_last && has_epilogue(epilogue))
             ending = (BlockEnding){epilogue, start[C] / args->result_columns + first_row,
                                    start[C] % args->result_columns + first_column};
-        contract_block(&block, panel_stride, next, ending, s);
+        contract_block(args, &block, panel_stride, next, ending, s);
     }
     return 0;
 }
