@@ -108,13 +108,20 @@ INLINE int vectors_in(const WinogradGeometry *s, i64 panel) {
 }
 
 /* c[row][width] = or += the sum over depth of a[row, depth] * b[depth][width]. */
-typedef struct { const T *a, *b; T *c; i64 row_stride, depth_stride, depth, width; int accumulate; } PlaneProduct;
+typedef struct {
+    const T *a, *b;
+    T *c;
+    i64 row_stride, depth_stride, depth, width;
+    int accumulate;
+    Lookahead ahead; /* If any. The step is that of each row. */
+} PlaneProduct;
 
 INLINE int multiply_plane_rows(const PlaneProduct *p, i64 first, const int rows, const int vectors,
                                const i64 row_stride) {
     TileSums sums;
-    multiply_tile(sums, rows, vectors, p->depth, p->a + first * row_stride, strided(row_stride),
-                  strided(p->depth_stride), p->b, p->width);
+    const Lookahead ahead = {(p->ahead.at ?: (const char *)p->b) + first * p->ahead.step * p->depth, rows * p->ahead.step};
+    multiply_tile_fetching(sums, rows, vectors, p->depth, p->a + first * row_stride, strided(row_stride),
+                           strided(p->depth_stride), p->b, p->width, vectors / 2, ahead);
     store_tile(sums, rows, vectors, rows, 0, p->c + first * p->width, strided(p->width), p->accumulate);
     return rows;
 }

@@ -133,11 +133,12 @@ KERNEL(winograd_convolve, WinogradConvolveArgs) {
     for (i64 first = share * args->tiles.size; first < end; first += s->per_block) {
         const i64 count = least(s->per_block, end - first);
         const i64 spoiled = is_all_uneven ? all_tiles(count) : transform_inputs(s, x, first, count, inputs);
+        const i64 share_of_row = (width * sizeof(T) - 1) / count + 1; /* The tiles fetch the next plane between them. */
         for (i64 panel = panels.first; spoiled != all_tiles(count) && panel < panels.end; panel++) {
             const T *weights = (const T *)operands[2] + panel * 16 * weight_plane(s);
             for (int i = 0; i < 16; i++, weights += weight_plane(s)) {
                 const PlaneProduct p = {inputs + i * input_plane, weights, outputs + i * output_plane,
-                                        channels, 1, channels, width};
+                                        channels, 1, channels, width, .ahead = {(char *)(weights + weight_plane(s)), share_of_row}};
                 multiply_plane(&p, count, vectors_in(s, panel));
             }
             restore_outputs(s, y, first, count, panel, outputs);
