@@ -70,32 +70,72 @@ INLINE void prefetch_below(const T *pixel, ImageShape in) {
 
 static const T zero_pixel[MAX_CHANNELS];
 
-/* Returns a bit for each tile that holds an outlier. */
-OUT_OF_LINE i64 transform_inputs(const WinogradGeometry *s, T *x, i64 first, i64 count, T *planes) {
-    const i64 channels = s->x.channels, plane = tile_plane(s, channels);
+/* A stretch of a block that lies in one row: `run` tiles from the corner `at` on, after `done` others. */
+typedef struct { Corner at; i64 done, run; } TileRun;
+
+#define EACH_RUN(first, count)                                                              \
+    for (TileRun r = {corner_of(s, first)};                                                 \
+         r.run = least((count) - r.done, s->across - r.at.column / 2), r.done < (count);    \
+         r.done += r.run, r.at.column = 2 * s->across - 2, next_corner(s, &r.at))
+
+/* A bit for each tile that holds an outlier. */
+OUT_OF_LINE i64 find_outliers(const WinogradGeometry *s, T *x, i64 first, i64 count) {
     i64 spoiled = 0, tile = 0;
-    for (Corner at = corner_of(s, first); tile < count; tile++, next_corner(s, &at), planes += channels) {
+    for (Corner at = corner_of(s, first); tile < count; tile++, next_corner(s, &at)) {
         Marks marks = {0};
-        T *pixels[16];
-        find_pixels(pixels, 4, x, s->x, (Corner){at.image, at.row - s->top, at.column - s->left}, (T *)zero_pixel);
-        EACH_VECTOR(c, channels) {
-            Vector d[4][4];
-            UNROLL for (int i = 0; i < 4; i++) {
-                T **p = pixels + 4 * i;
-                const Vector a = AT(p[0] + c), b = AT(p[1] + c), e = AT(p[2] + c), f = AT(p[3] + c);
-                if (i >= 2) prefetch_below(p[2] + c, s->x), prefetch_below(p[3] + c, s->x);
-                marks |= outliers(a), marks |= outliers(b), marks |= outliers(e), marks |= outliers(f);
-                d[i][0] = a - e, d[i][1] = b + e, d[i][2] = e - b, d[i][3] = b - f;
-            }
-            UNROLL for (int j = 0; j < 4; j++) {
-                T *to = planes + j * plane + c;
-                AT(to) = d[0][j] - d[2][j], AT(to + 4 * plane) = d[1][j] + d[2][j];
-                AT(to + 8 * plane) = d[2][j] - d[1][j], AT(to + 12 * plane) = d[1][j] - d[3][j];
-            }
+        for (int i = 0; i < 16; i++) {
+            T *pixel;
+            find_pixels(&pixel, 1, x, s->x, (Corner){at.image, at.row - s->top + i / 4, at.column - s->left + i % 4}, (T *)zero_pixel);
+            EACH_VECTOR(c, s->x.channels) marks |= outliers(AT(pixel + c));
         }
         spoiled |= (i64)any_marked(marks) << tile;
     }
     return spoiled;
+}
+
+/* The four rows of pixels under a row of tiles. One outside the image has a mask of 0, and is `zero_pixel`. */
+typedef struct { const T *starts[4]; i64 masks[4], length, below; } Lines;
+
+/* Transforms the column at an offset into the lines, from top to bottom. */
+INLINE Marks transform_column(Vector to[4], const Lines *lines, i64 offset) {
+    Vector d[4] = {0};
+    if (__builtin_expect((__UINT64_TYPE__)offset < lines->length, 1)) {
+        UNROLL for (int i = 0; i < 4; i++) d[i] = AT(lines->starts[i] + (offset & lines->masks[i]));
+        UNROLL for (int i = 2; i < 4; i++) __builtin_prefetch(lines->starts[i] + lines->below + offset, 0, 2);
+    }
+    to[0] = d[0] - d[2], to[1] = d[1] + d[2], to[2] = d[2] - d[1], to[3] = d[1] - d[3];
+    return outliers(d[0]) | outliers(d[1]) | outliers(d[2]) | outliers(d[3]);
+}
+
+/* Neighbouring tiles share two columns. Returns a bit for each tile that holds an outlier. */
+OUT_OF_LINE i64 transform_inputs(const WinogradGeometry *s, T *x, i64 first, i64 count, T *planes) {
+    const i64 channels = s->x.channels, plane = tile_plane(s, channels), length = s->x.width * channels;
+    Marks marks = {0};
+    EACH_RUN(first, count) {
+        Lines lines = {.length = length, .below = 2 * length};
+        UNROLL for (int i = 0; i < 4; i++) {
+            const i64 row = r.at.row - s->top + i, is_inside = (__UINT64_TYPE__)row < s->x.height;
+            lines.starts[i] = is_inside ? x + (r.at.image * s->x.height + row) * length : zero_pixel;
+            lines.masks[i] = -is_inside;
+        }
+        EACH_VECTOR(c, channels) {
+            Vector d[3][4]; /* A fourth column would not fit 16 registers. */
+            i64 offset = (r.at.column - s->left) * channels + c;
+            UNROLL for (int j = 0; j < 2; j++, offset += channels) marks |= transform_column(d[j], &lines, offset);
+            for (T *tile = planes + r.done * channels + c, *end = tile + r.run * channels; tile < end; tile += channels) {
+                T *to = tile;
+                marks |= transform_column(d[2], &lines, offset), offset += channels;
+                UNROLL for (int i = 0; i < 4; i++, to += 4 * plane) {
+                    __asm__("" : "+r"(to)); /* Else GCC keeps a pointer for each plane, on the stack. */
+                    AT(to) = d[0][i] - d[2][i], AT(to + plane) = d[1][i] + d[2][i], AT(to + 2 * plane) = d[2][i] - d[1][i];
+                    d[0][i] = d[2][i];
+                }
+                marks |= transform_column(d[2], &lines, offset), offset += channels;
+                UNROLL for (int i = 0; i < 4; i++) AT(tile + (4 * i + 3) * plane) = d[1][i] - d[2][i], d[1][i] = d[2][i];
+            }
+        }
+    }
+    return any_marked(marks) ? find_outliers(s, x, first, count) : 0;
 }
 
 /* The filter at which a vector of a panel starts. */

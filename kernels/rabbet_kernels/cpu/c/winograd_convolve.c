@@ -43,22 +43,27 @@ KERNEL(winograd_transform_kernel, WinogradConvolveArgs) {
 }
 
 OUT_OF_LINE void restore_outputs(const WinogradGeometry *s, T *y, i64 first, i64 count, i64 panel, const T *planes) {
-    const i64 plane = tile_plane(s, s->panel_width), vectors = vectors_in(s, panel);
-    T ignored[MAX_CHANNELS], *pixels[4];
-    for (Corner at = corner_of(s, first); count--; next_corner(s, &at), planes += s->panel_width) {
-        find_pixels(pixels, 2, y, s->y, at, ignored);
+    const i64 width = s->panel_width, plane = tile_plane(s, width), vectors = vectors_in(s, panel);
+    const i64 filters = s->y.channels, line = s->y.width * filters;
+    EACH_RUN(first, count) {
+        const int has_second_row = r.at.row + 1 < s->y.height;
+        T *row = y + (r.at.image * s->y.height + r.at.row) * line;
         for (int v = 0; v < vectors; v++) {
-            const T *from = planes + v * LANES;
-            Vector m[4][2];
-            UNROLL for (int i = 0; i < 4; i++, from += 4 * plane) {
-                const Vector b = AT(from + plane), e = AT(from + 2 * plane);
-                m[i][0] = AT(from) + (b + e), m[i][1] = (b - e) - AT(from + 3 * plane);
-            }
-            const i64 filter = filter_at(s, panel, v);
-            UNROLL for (int i = 0; i < 4; i++) prefetch_below(pixels[i] + filter, s->y);
-            UNROLL for (int j = 0; j < 2; j++) {
-                AT(pixels[j] + filter) = m[0][j] + (m[1][j] + m[2][j]);
-                AT(pixels[2 + j] + filter) = (m[1][j] - m[2][j]) - m[3][j];
+            const T *tile = planes + r.done * width + v * LANES, *end = tile + r.run * width;
+            for (T *to = row + r.at.column * filters + filter_at(s, panel, v); tile < end; tile += width) {
+                const T *from = tile;
+                Vector m[4][2];
+                UNROLL for (int i = 0; i < 4; i++, from += 4 * plane) {
+                    __asm__("" : "+r"(from)); /* Else GCC keeps a pointer for each plane, on the stack. */
+                    const Vector b = AT(from + plane), e = AT(from + 2 * plane);
+                    m[i][0] = AT(from) + (b + e), m[i][1] = (b - e) - AT(from + 3 * plane);
+                }
+                UNROLL for (int j = 0; j < 2; j++, to += filters) {
+                    if (j && to >= row + line) break;
+                    __builtin_prefetch(to + 2 * line, 0, 2), __builtin_prefetch(to + 3 * line, 0, 2);
+                    AT(to) = m[0][j] + (m[1][j] + m[2][j]);
+                    if (has_second_row) AT(to + line) = (m[1][j] - m[2][j]) - m[3][j];
+                }
             }
         }
     }
@@ -104,15 +109,14 @@ OUT_OF_LINE void convolve_directly(const WinogradConvolveArgs *args, T *x, const
     }
 }
 
-/* A run of tiles within a row of tiles covers a stretch of two rows of pixels. */
 OUT_OF_LINE void finish_tiles(const WinogradGeometry *s, i64 first, i64 count, Panels panels, Epilogue epilogue) {
-    for (i64 run; count; first += run, count -= run) {
-        const Corner at = corner_of(s, first);
-        run = least(count, s->across - at.column / 2);
-        const i64 pixels = least(2 * run, s->y.width - at.column), rows = least(2, s->y.height - at.row);
-        const i64 pixel = (at.image * s->y.height + at.row) * s->y.width + at.column;
-        for (i64 row = 0; row < rows; row++)
-            run_epilogue(epilogue, pixel + row * s->y.width, panels.first * s->panel_width, pixels, filters_in(s, panels));
+    EACH_RUN(first, count) {
+        const i64 pixels = least(2 * r.run, s->y.width - r.at.column), rows = least(2, s->y.height - r.at.row);
+        const i64 pixel = (r.at.image * s->y.height + r.at.row) * s->y.width + r.at.column;
+        const int is_one_stretch = pixels == s->y.width;
+        for (i64 row = 0; row < (is_one_stretch ? 1 : rows); row++)
+            run_epilogue(epilogue, pixel + row * s->y.width, panels.first * s->panel_width,
+                         is_one_stretch ? rows * pixels : pixels, filters_in(s, panels));
     }
 }
 
