@@ -29,6 +29,12 @@ def _depthwise(dice):
     return lambda x, k: nn.depthwise_conv(x, k, strides=strides, padding="same"), shapes
 
 
+def _pool(dice):
+    shape = dice.pick(1, 2), dice.pick(4, 9), dice.pick(3, 20), dice.pick(3, 16, 37)
+    pool, strides = dice.pick(nn.max_pool, nn.average_pool), dice.pick(1, 2)
+    return lambda x, scale: pool(4 * x * scale, 2, strides=strides), [shape, shape[-1:]]
+
+
 # Each takes the product, the same with its operands doubled, and two more operands.
 _ENDINGS = (
     lambda y, again, u, v: y + u,
@@ -56,7 +62,7 @@ def _shape_for(dice, shape):
 
 
 def check(dice):
-    op, shapes = dice.pick(_matmul, _matmul, _conv, _conv, _depthwise)(dice)
+    op, shapes = dice.pick(_matmul, _matmul, _conv, _conv, _depthwise, _pool)(dice)
     dtype, ending = dice.pick("float32", "float32", "float32", "float64"), dice.pick(*_ENDINGS)
     shape = op(*map(rb.zeros, shapes)).shape
     shapes += [_shape_for(dice, shape), _shape_for(dice, shape)]

@@ -63,4 +63,8 @@ def pool(target: Target, call: Call) -> list[Step]:
         width=width,
         reaches=[PoolReach(first=outputs.start, outputs=len(outputs)) for outputs in reached],
     )
-    return [*steps, LIBRARY.launch(target, call.op, out.dtype, reads, writes, args, tasks)]
+    columns = 0 if is_gradient else channels
+    launch = LIBRARY.launch(
+        target, call.op, out.dtype, reads, writes, args, tasks, result_columns=columns
+    )
+    return [*steps, launch]

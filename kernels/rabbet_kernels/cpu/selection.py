@@ -44,7 +44,7 @@ _KERNELS: dict[str, tuple[Collection[str], Callable[[Target, Call], list[Step]]]
     "argsort": (C_TYPES, indexing.argsort),
     "random_bits": (C_TYPES, indexing.random_bits),
 }
-EPILOGUE_OPS = frozenset({"matmul", *convolution.PASSES})
+EPILOGUE_OPS = frozenset({"matmul", "average_pool", "max_pool", *convolution.PASSES})
 
 
 def kernels_for(target: Target) -> dict[str, tuple[Collection[str], Callable[[Call], list[Step]]]]:

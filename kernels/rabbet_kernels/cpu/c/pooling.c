@@ -1,6 +1,7 @@
 /* Pooling of contiguous, channels-last arrays of T, with gradients.
    Each kernel takes one output row at a time and passes over it once per tap, so that the row
    stays in cache and padding is skipped, never stored. */
+#include "epilogue.h"
 #include "typed.h"
 
 /* These end a stretch. Masks are slower here, as each load would wait for the store before it. */
@@ -101,6 +102,11 @@ OUT_OF_LINE void divide_by_cells(const PoolArgs *g, i64 row, T *to, const T *fro
     }
 }
 
+INLINE void finish_rows(const PoolArgs *g, Epilogue epilogue, i64 task) {
+    const i64 first = task * g->rows_per_task, rows = least(g->rows_per_task, g->rows - first);
+    run_epilogue(epilogue, first * g->width.output, 0, rows * g->width.output, g->channels);
+}
+
 POOL_KERNEL(average_pool) {
     EACH_ROW {
         T *x = OPERAND(0), *y = ROW_OF(1);
@@ -108,6 +114,7 @@ POOL_KERNEL(average_pool) {
         EACH_TAP(HERE(y + out) += HERE(x + in));
         divide_by_cells(g, row, y, y);
     }
+    finish_rows(g, operands + 2, task);
 }
 
 POOL_KERNEL(average_pool_grad) {
@@ -126,6 +133,7 @@ POOL_KERNEL(max_pool) {
         EACH_TAP(V v = HERE(x + in), best = HERE(y + out);
                  HERE(y + out) = CHOOSE((v > best) | (v != v), v, best));
     }
+    finish_rows(g, operands + 2, task);
 }
 
 /* The first tap that holds the maximum takes the gradient, and leaves 0 for the others. */
