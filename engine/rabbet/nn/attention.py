@@ -1,4 +1,4 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention. compiler/passes/attention finds this composition, and fuses it."""
 
 from typing import Any
 

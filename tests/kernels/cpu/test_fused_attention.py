@@ -34,7 +34,15 @@ def operands(queries=70, keys=70, size=5, heads=2, shared=2):
 
 
 @pytest.mark.parametrize(
-    "sizes", [(9, 2, 3), (65, 130, 16), (300, 257, 33, 3, 1), (70, 70, 128), (20, 37, 511, 1, 1)]
+    "sizes",
+    [
+        (9, 2, 3),
+        (40, 33, 1),
+        (65, 130, 16),
+        (300, 257, 33, 3, 1),
+        (70, 70, 128),
+        (20, 37, 511, 1, 1),
+    ],
 )
 def test_results_and_gradients_match_float64(sizes):
     queries, keys = sizes[:2]
@@ -64,6 +72,22 @@ def test_dropout_draws_what_the_eager_run_draws(keys):
 
     gradient, arrays = rabbet.value_and_grad(weighted_sum(attend), range(3)), operands(keys=keys)
     assert_close(compiled(gradient, *arrays, launches=BOTH), gradient(*arrays))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 2e-2), ("float16", 3e-3)])
+def test_halves_are_computed_in_float32(dtype, tolerance):
+    halves = [rabbet.tensor(x, dtype) for x in operands(heads=4)]
+    gradient = rabbet.grad(lambda *x: (causal(*x).astype("float32") ** 2).sum(), range(3))
+    actual = compiled(gradient, *halves, launches=BOTH)
+    assert {x.dtype for x in actual} == {dtype}
+    expected = gradient(*(x.astype("float64") for x in halves))
+    assert_close(actual, expected, tolerance, any_dtype=True)
+
+
+@pytest.mark.parametrize("sizes", [(0, 5, 3), (5, 0, 3), (40, 40, 0), (40, 1, 3)])
+def test_empty_operands_and_single_keys_keep_the_composition(sizes):
+    arrays = operands(*sizes)
+    assert_close(compiled(causal, *arrays, launches=[]), causal(*arrays))
 
 
 def test_a_query_that_sees_no_key_attends_evenly():

@@ -152,8 +152,6 @@ class _Walk:
                 raise Mismatch
             masks.append((Mask(self.here.input(node).unmoved(self.producers), position == 2), fill))
             self.step(node, position)
-            if self.at("multiply"):  # That was dropout, or else the scores are reached.
-                break
         return masks
 
     def softmax(self) -> tuple[Value, Axes, Digits]:
