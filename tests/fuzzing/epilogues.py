@@ -10,7 +10,7 @@ from rabbet import nn
 
 def _matmul(dice):
     batch = dice.pick((), (), (2,), (2, 3))
-    rows, depth = dice.pick(1, 2, 7, 13, 40, 150), dice.pick(1, 5, 64, 130, 900)
+    rows, depth = dice.pick(1, 1, 2, 7, 13, 40, 150), dice.pick(1, 5, 64, 130, 900)
     columns = dice.pick(1, 3, 8, 16, 24, 37, 70, 96, 300)
     return rb.matmul, [(*batch, rows, depth), (*dice.pick((), batch), depth, columns)]
 

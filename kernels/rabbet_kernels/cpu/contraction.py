@@ -37,7 +37,7 @@ _LATENESS = 0.25  # How long the others wait for the last thread, as a share of 
 # A long sum into a small result, as in a kernel's gradient, is split along its depth. Blocks of
 # rows cost less once b is packed, so then the result must be smaller still.
 _MAX_PARTS = 64
-_MAX_PARTIAL_ELEMENTS, _MAX_PARTIAL_ELEMENTS_IF_PACKED = 1 << 18, 1 << 13
+_MAX_PARTIAL_ELEMENTS, _MAX_PARTIAL_ELEMENTS_IF_PACKED = 1 << 18, 1 << 14
 
 
 class PanelStrides(NamedTuple):
@@ -76,6 +76,14 @@ LIBRARY = product_library(
 )
 
 
+def _lanes(target: Target, product: Product) -> int:
+    return target.vector_bytes // ITEMSIZE[product.accumulator]
+
+
+def _panel_width(target: Target, product: Product) -> int:
+    return target.tile_vectors * _lanes(target, product)
+
+
 def _depth_parts(product: Product) -> Partition:
     depth = product.depth
     room = _MAX_PARTIAL_ELEMENTS_IF_PACKED if product.pack_b_ahead else _MAX_PARTIAL_ELEMENTS
@@ -85,7 +93,7 @@ def _depth_parts(product: Product) -> Partition:
 
 
 @functools.lru_cache(maxsize=1024)
-def _blocks(
+def _fastest_blocks(
     shape: tuple[int, int, int], width: int, most_panels: int, threads: int, rows_for_b: int
 ) -> tuple[Partition, Partition]:
     """The blocks of rows and of columns with which `threads` should be done soonest.
@@ -106,6 +114,26 @@ def _blocks(
     counts = {ceil_div(panels, n) for n in range(1, min(panels, most_panels) + 1)}
     acrosses = {divide_evenly(columns, count, width) for count in counts}
     return min(sorted((down, across) for down in downs for across in acrosses), key=duration)
+
+
+def _blocks(
+    target: Target, product: Product, parts: int, depth_block: int, packs_b: bool
+) -> tuple[Partition, Partition]:
+    rows, columns, width = product.rows, product.columns, _panel_width(target, product)
+    # The L2 cache holds a block of b, the next one, and what passes of a and c.
+    room = min(target.l2_bytes // 4 // ITEMSIZE[product.accumulator], _MAX_PACKED)
+    worthwhile = product.c.size * product.depth // _THREAD_PRODUCTS
+    threads = max(min(worthwhile, target.threads), 1)
+    if product.pack_b_ahead and product.b.size <= 2 * room and rows // threads in _OWN_ROWS:
+        # Each thread keeps all of b, and its own rows, as it does in the loops before and after.
+        return divide_evenly(rows, threads), divide_evenly(columns, 1)
+    return _fastest_blocks(
+        (product.batch_size * parts, rows, columns),
+        width,
+        most_panels=max(room // (depth_block * width), 1),
+        threads=threads,
+        rows_for_b=_ROWS_TO_PACK_B if packs_b else _ROWS_TO_FETCH_B,
+    )
 
 
 def _band_rows(columns: int, packs_a: bool) -> int:
@@ -157,10 +185,8 @@ def _result_columns(product: Product) -> int:
 def contract(target: Target, product: Product) -> list[Step]:
     parts = _depth_parts(product)
     product, written, after = in_parts(target, LIBRARY, product, parts.pieces)
-    a, b, rows, columns = product.a, product.b, product.rows, product.columns
-    itemsize, first = ITEMSIZE[product.accumulator], product.batch_rank
-    lanes = target.vector_bytes // itemsize
-    width = target.tile_vectors * lanes
+    a, b, first, columns = product.a, product.b, product.batch_rank, product.columns
+    lanes, width = _lanes(target, product), _panel_width(target, product)
 
     before: list[Step] = []
     b_panels = _in_place(product, lanes, width)
@@ -172,22 +198,9 @@ def contract(target: Target, product: Product) -> list[Step]:
 
     depth_blocks = 1 if parts.size <= _MAX_DEPTH_BLOCK else ceil_div(parts.size, _DEPTH_BLOCK)
     depth_block = divide_evenly(parts.size, depth_blocks).size
-    # The L2 cache holds a block of b, the next one, and what passes of a and c.
-    room = min(target.l2_bytes // 4 // itemsize, _MAX_PACKED)
-    matrices = product.batch_size * parts.pieces
-    worthwhile = product.c.size * product.depth // _THREAD_PRODUCTS
-    threads = max(min(worthwhile, target.threads), 1)
-    if product.pack_b_ahead and b.size <= 2 * room and rows // threads in _OWN_ROWS:
-        # Each thread keeps all of b, and its own rows, as it does in the loops before and after.
-        row_blocks, column_blocks = divide_evenly(rows, threads), divide_evenly(columns, 1)
-    else:
-        row_blocks, column_blocks = _blocks(
-            (matrices, rows, columns),
-            width,
-            most_panels=max(room // (depth_block * width), 1),
-            threads=threads,
-            rows_for_b=_ROWS_TO_FETCH_B if b_panels.panel else _ROWS_TO_PACK_B,
-        )
+    row_blocks, column_blocks = _blocks(
+        target, product, parts.pieces, depth_block, packs_b=not b_panels.panel
+    )
 
     row_axes, is_wide = (
         product.row_axes(),
@@ -212,7 +225,7 @@ def contract(target: Target, product: Product) -> list[Step]:
         band_rows=_band_rows(min(columns, column_blocks.size), packs_a),
         packs_a=int(packs_a),
     )
-    tasks = matrices * row_blocks.pieces * column_blocks.pieces
+    tasks = product.batch_size * parts.pieces * row_blocks.pieces * column_blocks.pieces
     launch = LIBRARY.launch(
         target,
         "contract",

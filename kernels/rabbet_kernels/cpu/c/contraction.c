@@ -103,6 +103,20 @@ DEFINE_TILE(3) DEFINE_TILE(4)
 static void (*const contract_vectors[])(Block *) = {contract_1, contract_2, contract_3, contract_4};
 #endif
 
+/* One row has too few sums in a panel to keep the multipliers busy, so it takes several at once. */
+#define ROW_PANELS (8 / TILE_VECTORS)
+#define ROW_COLUMNS (ROW_PANELS * TILE_COLUMNS)
+OUT_OF_LINE void contract_row(const Block *block, i64 panel_stride) {
+    Vector sums[ROW_PANELS][TILE_VECTORS] = {0}, *c = (Vector *)(block->c + block->c_rows[0]);
+    const T *a = block->a + block->a_rows[0], *b = block->panel;
+    for (i64 k = 0; k < block->depth; k++, b += block->b_stride)
+        UNROLL for (int p = 0; p < ROW_PANELS; p++)
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+                sums[p][v] += a[block->a_depths[k]] * ((const Vector *)(b + p * panel_stride))[v];
+    UNROLL for (int p = 0; p < ROW_PANELS; p++)
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++, c++) *c = block->accumulate ? sums[p][v] + *c : sums[p][v];
+}
+
 /* Where a is transposed, each depth is a cache line of its own, and those evict each other. */
 OUT_OF_LINE void pack_if_transposed(Block *band, ContractScratch *s) {
     for (int i = 0; i < TILE_ROWS; i++) {
@@ -163,7 +177,12 @@ static void contract_block(const ContractArgs *args, const Block *block, i64 pan
         Fetches fetches = next_rows(&band);
         if (i < next.rows) fetches = next.first, fetches.first.at += i / TILE_ROWS * fetches.shift;
         if (args->packs_a) pack_if_transposed(&band, s);
-        for (i64 j = 0; j < block->columns; j += TILE_COLUMNS) {
+        i64 j = 0;
+        for (; band.rows == 1 && band.b_stride && j + ROW_COLUMNS <= block->columns; j += ROW_COLUMNS) {
+            contract_row(&band, panel_stride);
+            band.panel += ROW_PANELS * panel_stride, band.c += ROW_COLUMNS;
+        }
+        for (; j < block->columns; j += TILE_COLUMNS) {
             band.columns = least(TILE_COLUMNS, block->columns - j), band.fetches = fetches;
             const int vectors = panel_vectors(band.columns);
             band.b_stride = block->b_stride ? block->b_stride : vectors * LANES;

@@ -37,6 +37,7 @@ INLINE void multiply_tile_fetching(TileSums sums, const int rows, const int vect
         UNROLL for (int v = 0; v < vectors; v++) sums[i][v] += (a_element) * ((const Vector *)b)[v]; \
 } while (0)
     if (a_depths.is_listed) {
+        _Pragma("GCC unroll 2")
         for (const i64 *k = a_depths.list, *end = k + depth; k < end; k++, b += b_stride) ADD_PRODUCTS(row[i][*k]);
     } else {
         for (i64 k = 0; k < depth; k++, a += a_depths.stride, b += b_stride) ADD_PRODUCTS(a[offset_at(a_rows, i)]);
