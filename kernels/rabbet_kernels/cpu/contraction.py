@@ -202,10 +202,8 @@ def contract(target: Target, product: Product) -> list[Step]:
         target, product, parts.pieces, depth_block, packs_b=not b_panels.panel
     )
 
-    row_axes, is_wide = (
-        product.row_axes(),
-        min(columns, column_blocks.size) > _MAX_UNPACKED_PANELS * width,
-    )
+    row_axes, block_columns = product.row_axes(), min(columns, column_blocks.size)
+    is_wide = block_columns > _MAX_UNPACKED_PANELS * width
     packs_a = row_axes[-1].a_stride == 1 and is_wide and depth_block > _MAX_UNPACKED_DEPTH
     is_interleaved = first == 1 and 0 < a.strides[0] < max(a.strides)
     args = ContractArgs(
@@ -222,7 +220,7 @@ def contract(target: Target, product: Product) -> list[Step]:
         row_blocks=row_blocks,
         column_blocks=column_blocks,
         depth_block=depth_block,
-        band_rows=_band_rows(min(columns, column_blocks.size), packs_a),
+        band_rows=_band_rows(block_columns, packs_a),
         packs_a=int(packs_a),
     )
     tasks = product.batch_size * parts.pieces * row_blocks.pieces * column_blocks.pieces

@@ -102,6 +102,19 @@ def test_no_sum_depends_on_the_caches_or_the_threads():
         np.testing.assert_array_equal(small, large)
 
 
+def test_a_row_has_the_same_bits_alone_as_among_others():
+    a, weight = normal(6, 300), rabbet.Variable(normal(300, 272))
+    product = rabbet.jit(lambda a: a @ weight, executor="c")
+    np.testing.assert_array_equal(product(a[:1]), product(a)[:1])
+
+
+@pytest.mark.parametrize("columns", [4, 8, 16, 32, 96])
+def test_a_matrix_is_read_in_place_from_its_last_row_up(columns):
+    a, b = normal(7, 40), normal(40, columns)
+    actual = rabbet.jit(lambda a, b: a @ b[::-1], executor="c")(a, b)
+    assert_close(actual, a.astype("float64") @ b[::-1])
+
+
 @pytest.mark.parametrize("filters", [5, 48, 150])
 def test_a_grouped_convolution_packs_its_kernel_ahead(filters):
     x, kernel = normal(2, 7, 6, 10), normal(2, 3, 5, 2 * filters)

@@ -3,12 +3,11 @@
    The axes of batch, row and depth become small tables of offsets. So this is a matrix product in
    any layout, and also a direct convolution, which reads its input where it lies.
 
-   While a tile multiplies, it fetches a share of what comes next: of b in a block's first
-   rows, and of a in the others. */
+   While a tile multiplies, it fetches a share of what comes next: of b in a block's first rows,
+   and of a in the others. */
 #include "epilogue.h"
-#include "microkernel.h"
+#include "packing.h"
 #include "products.h"
-#include "squares.h"
 
 #define LINE_ELEMENTS ((i64)(CACHE_LINE / sizeof(T)))
 
@@ -19,45 +18,6 @@ typedef struct {
     i64 a_depths[MAX_DEPTH_BLOCK], b_depths[MAX_DEPTH_BLOCK];
 } ContractScratch;
 _Static_assert(sizeof(ContractScratch) <= SCRATCH_BYTES, "a block must fit a thread's scratch");
-
-/* The vectors in a panel that has `columns` columns left to cover. */
-INLINE int panel_vectors(i64 columns) { return (columns + LANES - 1) / LANES; }
-
-OUT_OF_LINE void pack_strided_panel(T *panel, const T *b, const i64 *depths, i64 depth,
-                                    i64 columns, i64 stride) {
-    const int vectors = panel_vectors(columns), width = vectors * LANES;
-    if (columns < width)
-        for (i64 k = 1; k <= depth; k++) ((Vector *)panel)[k * vectors - 1] = (Vector){0};
-    for (i64 k = 0, run; k < depth; k += run) {
-        for (run = 1; k + run < depth && depths[k + run] == depths[k] + run;) run++;
-        if (run >= LANES && columns >= LANES)
-            copy_transposed(panel + k * width, width, b + depths[k], stride, columns, run);
-        else
-            for (i64 j = 0; j < columns; j++)
-                for (i64 i = 0; i < run; i++) panel[(k + i) * width + j] = b[depths[k] + i + j * stride];
-    }
-}
-
-/* Copies a block of b into panels, each at most TILE_COLUMNS wide and contiguous along depth. */
-static void pack_block(T *panels, const T *b, const i64 *depths, i64 depth, i64 columns, i64 stride) {
-    if (stride != 1) {
-        for (i64 j = 0; j < columns; j += TILE_COLUMNS)
-            pack_strided_panel(panels + j * depth, b + j * stride, depths, depth,
-                               least(TILE_COLUMNS, columns - j), stride);
-        return;
-    }
-    const i64 whole = columns - columns % TILE_COLUMNS;
-    Vector *last = (Vector *)(panels + whole * depth);
-    for (i64 k = 0; k < depth; k++) { /* Row by row, the order in which b lies in memory. */
-        const T *row = b + depths[k];
-        i64 j = 0;
-        for (; j < whole; j += TILE_COLUMNS)
-            UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-                ((Vector *)(panels + j * depth))[k * TILE_VECTORS + v] = ((const Vector *)(row + j))[v];
-        for (; j + LANES <= columns; j += LANES) *last++ = *(const Vector *)(row + j);
-        if (j < columns) *last++ = (Vector)load_tail(row + j, columns - j);
-    }
-}
 
 /* What a column of tiles fetches. Each tile starts `shift` bytes after the one above. */
 typedef struct { Lookahead first; i64 shift; } Fetches;
@@ -213,6 +173,7 @@ KERNEL(contract, ContractArgs) {
     ContractScratch *s = scratch;
     list_offsets(row, A, first_row, rows, s->a_rows);
     list_offsets(row, C, first_row, rows, s->c_rows);
+    /* The last row stands in for those beyond it, in a short tile and in the next band. */
     for (int i = 0; i < args->band_rows; i++) s->a_rows[rows + i] = s->a_rows[rows - 1];
     for (int i = 0; i < TILE_ROWS; i++) s->c_rows[rows + i] = s->c_rows[rows - 1];
 
@@ -232,8 +193,8 @@ KERNEL(contract, ContractArgs) {
         if (panel_stride) {
             block.panel = b + first_column / TILE_COLUMNS * panel_stride + k * block.b_stride;
             const T *panels = b + next_column / TILE_COLUMNS * panel_stride + next_k * block.b_stride;
-            next = block.b_stride > TILE_COLUMNS ? next_runs(&block, panels, columns, block.b_stride)
-                                                 : next_panels(&block, panels, panel_stride);
+            const int is_dense = block.b_stride > 0 && block.b_stride <= TILE_COLUMNS;
+            next = is_dense ? next_panels(&block, panels, panel_stride) : next_runs(&block, panels, columns, block.b_stride);
         } else {
             list_offsets(depth, B, k, block.depth, s->b_depths);
             pack_block(s->panels, b + first_column * stride, s->b_depths, block.depth, columns, stride);
