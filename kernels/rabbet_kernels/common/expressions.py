@@ -7,7 +7,7 @@ Nothing here knows whether a value is a scalar or a vector. A target's header su
     select(T, c, a, b)     a where c holds, else b
     constant(T, literal)   a literal as a value
     convert(T, x)          C's conversion
-    math(T, name, x...)    a function of <math.h>, or `ipow`
+    math(T, name, x...)    a function of <math.h>, `ipow` or `sigmoid`
     INFINITE               infinity, as a literal
     round_to(T, x)         a float32 value rounded to float16 or bfloat16
 """
@@ -45,7 +45,7 @@ _ANY_DTYPE = {
     "bitwise_xor": "{0} ^ {1}",
 }
 _UNARY_MATH = (
-    *("exp", "expm1", "log", "log1p", "sqrt", "erf", "floor", "ceil"),
+    *("exp", "expm1", "log", "log1p", "sqrt", "erf", "sigmoid", "floor", "ceil"),
     *("sin", "cos", "tan", "sinh", "cosh", "tanh"),
 )
 _FLOAT = {
@@ -60,7 +60,6 @@ _FLOAT = {
     "divide": "{0} / {1}",
     "fmod": "math({T}, fmod, {0}, {1})",
     "power": "math({T}, pow, {0}, {1})",
-    "sigmoid": "{one} / ({one} + math({T}, exp, -{0}))",
     "rectify": ("select({T}, test({0} < {zero}), {zero}, select({T}, test({0} > {1}), {1}, {0}))"),
     # A NaN on either side comes through, as in NumPy.
     "maximum": "select({T}, test({0} > {1}) | test({0} != {0}), {0}, {1})",

@@ -196,6 +196,15 @@ def test_vector_functions_are_within_four_ulp(name, oracle):
         np.testing.assert_allclose(actual, expected, rtol=4 * 2.0**-24, atol=1.2e-38)
 
 
+def test_sigmoid_is_within_four_ulp():
+    x = np.concatenate([np.linspace(-120, 120, 100_001), [np.inf, -np.inf, np.nan]]).astype(
+        "float32"
+    )
+    with np.errstate(over="ignore"):
+        expected = oracles.sigmoid(x.astype("float64"))
+    np.testing.assert_allclose(on_c(nn.sigmoid, x), expected, rtol=4 * 2.0**-24, atol=1.2e-38)
+
+
 @pytest.mark.parametrize("name", ["sin", "cos"])
 def test_sines_are_within_one_ulp_at_any_size(name):
     zeros = np.geomspace(1, 1e7, 20_000).round() * np.pi / 2

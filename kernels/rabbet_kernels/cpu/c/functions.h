@@ -92,7 +92,7 @@ INLINE float32_v with_sign_of(float32_v x, float32_v magnitude) {
 
 /* Added to a small number, this rounds it to an integer n, and leaves n + 127 in the low bits. */
 #define SHIFTER (0x1.8p23f + 127)
-/* 2^n, for n from -126 to 127. */
+/* 2^n, for n from -126 to 127. For 128 it is infinite. */
 INLINE float32_v scale_of(float32_v shifted) { return (float32_v)((uint32_v)shifted << 23); }
 
 /* exp x = 2^n * (1 + the result), and `shifted` is n + SHIFTER. */
@@ -121,6 +121,13 @@ static inline float32_v expm1_float32(float32_v x) {
     const float32_v rest = split_exp(between(x, -20, 89), &shifted), half = scale_of(shifted - 1.0f);
     const float32_v result = 2.0f * fused(rest, half, half - 0.5f);
     return select(float32, fabs_float32(x) < 1e-20f, x, result);
+}
+
+static inline float64_v sigmoid_float64(float64_v x) { return 1.0 / (1.0 + exp_float64(-x)); }
+
+INLINE float32_v sigmoid_float32(float32_v x) {
+    float32_v shifted, y = split_exp(between(-x, -87, 89), &shifted) + 1.0f;
+    return 1.0f / fused(y, scale_of(shifted), FLOAT(1));
 }
 
 static inline float32_v log_float32(float32_v x) {

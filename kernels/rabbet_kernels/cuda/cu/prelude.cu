@@ -51,6 +51,8 @@ template <class T> INLINE float rounded(float x) {
     return load(&stored);
 }
 
+template <class T> INLINE T sigmoid(T x) { return (T)1 / ((T)1 + (T)exp(-x)); }
+
 #define INFINITE __uint_as_float(0x7f800000)
 #define test(comparison) (comparison)
 #define select(T, condition, a, b) ((condition) ? (T##_v)(a) : (T##_v)(b))
