@@ -10,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 
-from rabbet.compiler import pipeline, preparation
+from rabbet.compiler import pipeline, preparation, recomputation
 from rabbet.compiler.passes import sparse_gradients, sparse_rows
 from rabbet.runtime import devices
 from rabbet.transforms.control import while_gradient
@@ -41,6 +41,7 @@ _LOW_THRESHOLDS = {
     program: {"_WORTH_THREADS": 0},
     sparse_gradients: {"_SPARSITY": 2, "_MIN_DEPTH": 1, "_MIN_PRODUCTS": 1},
     sparse_rows: {"_MIN_TABLE": 1, "_ROWS_PER_USE": 2},
+    recomputation: {"_MIN_BYTES": 1, "_LONG_WAIT": 1},
     dtypes: {"LONG_SUM": 16},
     depthwise: {"LONG_SUM": 8},
     launch: {"TASK_ELEMENTS": 128},

@@ -17,6 +17,7 @@ from rabbet.compiler.passes.sparse_gradients import skip_zero_gradients
 from rabbet.compiler.passes.sparse_rows import update_used_rows
 from rabbet.compiler.placement import drop_idle_copies, place
 from rabbet.compiler.preparation import split_preparations, stable_state, worth_copying
+from rabbet.compiler.recomputation import recompute_cheap_arrays
 from rabbet.compiler.scheduling import schedule
 from rabbet.compiler.selection import select_kernels
 from rabbet.compiler.updates import update_early
@@ -54,6 +55,7 @@ def compile_graph(
     graph = done("trace", graph, verify_graph)
     graph = done("rewrite", rewrite_graph(graph, updates, device), verify_graph)
     plan = done("schedule", schedule(graph, variables, updates, device), *of_steps)
+    plan = done("recompute", recompute_cheap_arrays(plan), *of_steps)
     plan = done("find epilogues", find_epilogues(plan, device), *of_steps)
     stable = stable_state(plan, updates) if device.prepares_weights else set()
     copyable = worth_copying(plan, stable)

@@ -111,6 +111,30 @@ def test_a_mask_is_computed_again_from_what_its_loop_reads_anyway(executor):
     assert_close(rabbet.jit(rabbet.grad(loss, 1))(*args), expected)
 
 
+def test_a_large_step_computes_normalized_activations_again(executor, monkeypatch):
+    def loss(w, x):
+        for _ in range(8):
+            x = x @ w
+            x = nn.relu(nn.batch_norm(x, *nn.moments(x, 0)))
+        return (x * x).mean()
+
+    w, x = normal(17, 17), normal(1001, 17)
+    kept, expected = plan_of(rabbet.grad(loss), w, x), rabbet.jit(rabbet.grad(loss))(w, x)
+    monkeypatch.setattr("rabbet.compiler.recomputation._LONG_WAIT", x.nbytes)
+    assert plan_of(rabbet.grad(loss), w, x).arena.nbytes < 12 * x.nbytes < kept.arena.nbytes
+    np.testing.assert_array_equal(rabbet.jit(rabbet.grad(loss))(w, x), expected)
+
+
+def test_the_start_of_a_carry_is_not_taken_for_its_end(executor, monkeypatch):
+    def function(x):
+        end = rabbet.scan(lambda c, _: (c * 2, ()), x + 1, length=3)[0]
+        return (end @ (x @ x)) @ x
+
+    monkeypatch.setattr("rabbet.compiler.recomputation._LONG_WAIT", 1)
+    x = normal(130, 130) / 9
+    assert_close(rabbet.jit(function)(x), 8 * (x + 1) @ x @ x @ x, 1e-4)
+
+
 def test_a_late_metric_reads_the_logits_along_with_the_loss(executor):
     def function(logits, labels):
         loss = nn.sparse_cross_entropy(logits, labels)
@@ -235,7 +259,16 @@ def test_every_stage_prints_and_does_so_the_same_each_time():
     texts = explain(graph, 0, 0, CpuDevice())
     assert texts == explain(graph, 0, 0, CpuDevice())
     assert list(texts) == [
-        *("trace", "rewrite", "schedule", "find epilogues", "select kernels", "hoist", "prepare"),
+        *(
+            "trace",
+            "rewrite",
+            "schedule",
+            "recompute",
+            "find epilogues",
+            "select kernels",
+            "hoist",
+            "prepare",
+        ),
         *("update early", "place", "lay out", "drop idle copies"),
     ]
     assert texts["schedule"].splitlines()[4:11] == [
