@@ -53,7 +53,12 @@ _LOW_THRESHOLDS = {
         "_AMPLE_PARTIAL_ITEMS": 8,
         "_SMALL_SHARE": 2,
     },
-    contraction: {"_THREAD_PRODUCTS": 512, "LONG_SUM": 1},
+    contraction: {
+        "_THREAD_PRODUCTS": 512,
+        "_CLASHING_BYTES": 4,
+        "_MAX_UNPACKED_PANELS": 0,
+        "LONG_SUM": 1,
+    },
     transposition: {"_MIN_ELEMENTS": 64},
     few_columns: {"_TASK_ELEMENTS": 512},
     few_rows: {"_MIN_ELEMENTS": 512, "LONG_SUM": 64, "_LONG_DOT": 128},

@@ -25,7 +25,8 @@ _DEPTH_BLOCK, _MAX_DEPTH_BLOCK = 256, 384
 _MAX_PACKED = 1 << 16  # Elements of b in a thread's scratch.
 _MAX_ROW_BLOCK = 128 * TILE_ROWS
 _BAND_ELEMENTS, _MAX_BAND_TILES = 3072, 8  # Of c. They are still in the L1 cache for an epilogue.
-_MAX_UNPACKED_DEPTH, _MAX_UNPACKED_PANELS = 64, 4  # Beyond both, a transposed a is packed.
+_MAX_UNPACKED_DEPTH, _MAX_UNPACKED_PANELS = 64, 4  # Of a transposed a.
+_CLASHING_BYTES = 2048  # Lines a multiple of this apart share few of a cache's sets.
 _OWN_ROWS = range(TILE_ROWS, 33)  # For each thread, in a small product such as an RNN's.
 _FEW_ROWS = 2 * TILE_ROWS  # These read b so seldom that packing it does not pay.
 _ROWS_WORTH_PACKING = 16 * TILE_ROWS
@@ -202,14 +203,19 @@ def contract(target: Target, product: Product) -> list[Step]:
         target, product, parts.pieces, depth_block, packs_b=not b_panels.panel
     )
 
-    row_axes, block_columns = product.row_axes(), min(columns, column_blocks.size)
-    is_wide = block_columns > _MAX_UNPACKED_PANELS * width
-    packs_a = row_axes[-1].a_stride == 1 and is_wide and depth_block > _MAX_UNPACKED_DEPTH
+    row_axes, depth_axes = product.row_axes(), product.depth_axes()
+    block_columns = min(columns, column_blocks.size)
+    packs_a = (
+        row_axes[-1].a_stride == 1
+        and depth_axes[-1].a_stride * ITEMSIZE[a.dtype] % _CLASHING_BYTES == 0
+        and block_columns > _MAX_UNPACKED_PANELS * width
+        and depth_block > _MAX_UNPACKED_DEPTH
+    )
     is_interleaved = first == 1 and 0 < a.strides[0] < max(a.strides)
     args = ContractArgs(
         batch=index_over(product.batch_axes()),
         row=index_over(row_axes),
-        depth=index_over(product.depth_axes()),
+        depth=index_over(depth_axes),
         columns=columns,
         result_columns=_result_columns(product),
         b_column_stride=product.b.strides[-1],

@@ -32,3 +32,9 @@ def test_a_product_with_a_transposed_matrix(depth, columns, dtype):
     b[-1, -1], b[0, 1] = np.inf, np.nan
     actual = rabbet.jit(lambda a, b: a @ b.T, executor="c")(exact(a), exact(b))
     assert_close(actual, np.einsum("ik,jk->ij", a.astype("float64"), b))
+
+
+def test_a_transposed_left_operand_whose_rows_clash_in_the_cache():
+    a, b = normal(77, 512), normal(77, 601)
+    actual = rabbet.jit(lambda a, b: a[:, :45].T @ b, executor="c")(a, b)
+    assert_close(actual, a[:, :45].T.astype("float64") @ b)
