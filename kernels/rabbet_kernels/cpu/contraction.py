@@ -32,6 +32,7 @@ _FEW_ROWS = 2 * TILE_ROWS  # These read b so seldom that packing it does not pay
 _ROWS_WORTH_PACKING = 16 * TILE_ROWS
 _COMPACT_PANELS = 3  # A b no wider than this lies almost as if it were packed.
 _THREAD_PRODUCTS = 1 << 17  # Fewer do not repay another thread.
+_DEPTH_TO_FINISH = 16  # Storing a sum, with its epilogue, takes about as long as so many terms.
 # What it costs to bring in a block's operands, as so many more rows or columns.
 _ROWS_TO_FETCH_B, _ROWS_TO_PACK_B, _COLUMNS_TO_FETCH_A = 3, 12, 6
 _LATENESS = 0.25  # How long the others wait for the last thread, as a share of a task.
@@ -123,7 +124,7 @@ def _blocks(
     rows, columns, width = product.rows, product.columns, _panel_width(target, product)
     # The L2 cache holds a block of b, the next one, and what passes of a and c.
     room = min(target.l2_bytes // 4 // ITEMSIZE[product.accumulator], _MAX_PACKED)
-    worthwhile = product.c.size * product.depth // _THREAD_PRODUCTS
+    worthwhile = product.c.size * (product.depth + _DEPTH_TO_FINISH) // _THREAD_PRODUCTS
     threads = max(min(worthwhile, target.threads), 1)
     if product.pack_b_ahead and product.b.size <= 2 * room and rows // threads in _OWN_ROWS:
         # Each thread keeps all of b, and its own rows, as it does in the loops before and after.
