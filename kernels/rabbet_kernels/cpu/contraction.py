@@ -24,7 +24,7 @@ from rabbet_kernels.ir.plan import Loop, Step
 _DEPTH_BLOCK, _MAX_DEPTH_BLOCK = 256, 384
 _MAX_PACKED = 1 << 16  # Elements of b in a thread's scratch.
 _MAX_ROW_BLOCK = 128 * TILE_ROWS
-_BAND_ELEMENTS, _MAX_BAND_TILES = 3072, 8  # Of c. They are still in the L1 cache for an epilogue.
+_MAX_BAND_TILES = 8
 _MAX_UNPACKED_DEPTH, _MAX_UNPACKED_PANELS = 64, 4  # Of a transposed a.
 _CLASHING_BYTES = 2048  # Lines a multiple of this apart share few of a cache's sets.
 _OWN_ROWS = range(TILE_ROWS, 33)  # For each thread, in a small product such as an RNN's.
@@ -138,8 +138,9 @@ def _blocks(
     )
 
 
-def _band_rows(columns: int, packs_a: bool) -> int:
-    tiles = 1 if packs_a else min(_BAND_ELEMENTS // (TILE_ROWS * columns), _MAX_BAND_TILES)
+def _band_rows(target: Target, row_bytes: int, packs_a: bool) -> int:
+    """A band of c takes a quarter of the L1 cache, where an epilogue still finds it."""
+    tiles = 1 if packs_a else min(target.l1_bytes // 4 // (TILE_ROWS * row_bytes), _MAX_BAND_TILES)
     return TILE_ROWS * max(tiles, 1)
 
 
@@ -227,7 +228,7 @@ def contract(target: Target, product: Product) -> list[Step]:
         row_blocks=row_blocks,
         column_blocks=column_blocks,
         depth_block=depth_block,
-        band_rows=_band_rows(block_columns, packs_a),
+        band_rows=_band_rows(target, block_columns * ITEMSIZE[product.accumulator], packs_a),
         packs_a=int(packs_a),
     )
     tasks = product.batch_size * parts.pieces * row_blocks.pieces * column_blocks.pieces
