@@ -62,7 +62,7 @@ _LOW_THRESHOLDS = {
     transposition: {"_MIN_ELEMENTS": 64},
     few_columns: {"_TASK_ELEMENTS": 512},
     few_rows: {"_MIN_ELEMENTS": 512, "LONG_SUM": 64, "_LONG_DOT": 128},
-    winograd: {"_MIN_TILES": 4, "LONG_SUM": 1},
+    winograd: {"_MIN_TILES": 4, "_MIN_TILES_IF_PREPARED": 4, "_TASK_PRODUCTS": 512, "LONG_SUM": 1},
 }
 
 

@@ -12,13 +12,14 @@ from rabbet_kernels.ir.dtypes import ITEMSIZE, LONG_SUM, Shape
 from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Call, Step
 
-# The fewest fill the widest vector. With the most, a block of tiles still fits the scratch.
-_CHANNELS = range(16, 1025)
+_CHANNELS = range(16, 1025)  # The fewest fill the widest vector.
+# A sum over more leaves room for so few tiles in a block that the weights come too slowly.
+_MAX_CHANNELS_TO_CONVOLVE = 512
 _MAX_CHANNELS_TO_CORRELATE = 256  # Past this, blocks are too short to repay loading their sums.
 _MIN_TILES = 96  # Fewer do not repay transforming the kernel.
 _MIN_TILES_IF_PREPARED = 16  # Fewer do not repay reading 16 planes of weights in place of 9.
 # Up to so many channels, so many tiles a block. Its 16 planes should stay in the L2 cache.
-_BLOCKS = ((64, 48), (256, 28), (512, 18), (1024, 6))
+_BLOCKS = ((64, 48), (256, 28), (512, 18))
 _PLANES = 16
 _TASKS_PER_THREAD, _TASK_PRODUCTS = 8, 1 << 17
 _MAX_PARTS, _MAX_PARTIAL_ELEMENTS, _COLUMNS_PER_TASK = 16, 1 << 19, 64
@@ -88,12 +89,13 @@ def suits(call: Call) -> bool:
     channels, filters = (out if is_correlation else second).shape[-2:]
     y = second if is_correlation else out
     down, across = _tiles(y.shape)
+    most_channels = _MAX_CHANNELS_TO_CORRELATE if is_correlation else _MAX_CHANNELS_TO_CONVOLVE
     is_prepared = 1 in call.invariant and not is_correlation
     return (
         (first.dtype, call.params["groups"]) == ("float32", 1)
         and channels in _CHANNELS
         and filters in _CHANNELS
-        and not (is_correlation and channels > _MAX_CHANNELS_TO_CORRELATE)
+        and first.shape[-1] <= most_channels
         and y.shape[0] * down * across >= (_MIN_TILES_IF_PREPARED if is_prepared else _MIN_TILES)
         # Tiles that hang over the edge of a tiny image waste what the others save.
         and _PLANES * down * across < 0.8 * 9 * y.shape[1] * y.shape[2]

@@ -1,13 +1,17 @@
 """Winograd's kernels step aside wherever they could not match a direct sum."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import rabbet
-from helpers import normal, run_python
+from fuzzing.harness import counting_launches
+from helpers import assert_close, normal, run_python
 from rabbet import nn
 from rabbet.compiler.pipeline import compile_graph
 from rabbet.runtime import devices
+from rabbet_kernels.cpu.device import CpuDevice
 
 LAYERS = pytest.mark.parametrize(
     ("shape", "filters", "padding"),
@@ -102,6 +106,32 @@ def test_nothing_passes_through_a_tap_of_zero(shape, filters, padding, channels,
     x[:, rows, columns, channels] += 100
     changed = compiled(x, kernel, dy, padding=padding)[0]
     np.testing.assert_array_equal(changed[:, 1, 1, -1], y[:, 1, 1, -1])
+
+
+@pytest.mark.parametrize("filters", [144, 131])
+@pytest.mark.parametrize("threads", [1, 5])
+def test_an_epilogue_runs_once_on_each_output_however_tasks_are_shared(filters, threads):
+    """Few tiles under prepared weights, with an outlier, and a tap of zero in just one panel."""
+    x, kernel, dy = operands((1, 9, 7, 70), filters)
+    x[0, 8, 6, 0], kernel[0, 0, 0, 100] = np.inf, 0
+    weights = rabbet.Variable(kernel)
+    device = CpuDevice(target=devices.cpu().target._replace(threads=threads))
+
+    def layer(x, skip):
+        return 2 * nn.conv(x, weights.value, padding="same") + skip
+
+    with mock.patch.object(devices, "cpu", lambda: device), counting_launches() as launches:
+        y = rabbet.jit(layer, executor="c")(x, dy)
+    assert launches["winograd_convolve"] == 1
+    assert_close(y, 2 * direct(x, kernel, dy, "same")[0] + dy, 1e-5, any_dtype=True)
+
+
+def test_batches_of_any_size_share_one_transformed_kernel():
+    weights = rabbet.Variable(normal(3, 3, 64, 64))
+    layer = rabbet.jit(lambda x: nn.conv(x, weights.value), executor="c")
+    with counting_launches() as launches:
+        layer(normal(1, 12, 12, 64)), layer(normal(7, 20, 18, 64))
+    assert (launches["winograd_convolve"], launches["winograd_transform_kernel"]) == (2, 1)
 
 
 def test_an_outlier_leaves_the_other_samples_bit_for_bit():
