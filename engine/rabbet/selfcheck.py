@@ -142,6 +142,10 @@ def _layers(x: Tensor, kernel: Tensor, recurrent: Tensor) -> list[Tensor]:
     ]
 
 
+def _long_recurrence(x: Tensor, kernel: Tensor, recurrent: Tensor) -> Tensor:
+    return nn.lstm(x, kernel, recurrent / 8)[0]
+
+
 def _control_flow(x: Tensor) -> Tensor:
     def body(x: Tensor) -> Tensor:
         return rb.cond(x.sum() > 0, lambda: x - 1, lambda: 2 - x * x)
@@ -219,6 +223,7 @@ PROBES = {
     "epilogues": Probe(_epilogues, [(1601, 37), (37, 83)]),
     "long sums": Probe(_long_sums, [(1100, 131)], derivatives=0),
     "attention": Probe(_attention, [(2, 75, 4, 19), (2, 83, 2, 19), (75, 83)]),
+    "RNNs on several threads": Probe(_long_recurrence, [(9, 40, 5), (5, 128), (32, 128)]),
     "norms, losses and RNNs": Probe(_layers, [(3, 7, 6), (6, 20), (5, 20)]),
     "control flow": Probe(_control_flow, [(41,)]),
     "variables": Probe(_state, [(7, 5)]),

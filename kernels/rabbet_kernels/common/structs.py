@@ -37,6 +37,9 @@ class Struct:
             raise TypeError(f"{type(self).__name__}: {sorted(wrong)} missing or unknown.")
         self.__dict__ = values
 
+    def words_with(self, **changed: Any) -> list[int]:
+        return type(self)(**{**self.__dict__, **changed}).words()
+
     def words(self) -> list[int]:
         words: list[int] = []
         lists: list[tuple[int, type, Sequence[Any]]] = []

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rabbet_kernels.common.expansion import ceil_div
 from rabbet_kernels.common.product import Product
 from rabbet_kernels.common.structs import Struct
-from rabbet_kernels.cpu.launch import Partition, divide_evenly
+from rabbet_kernels.cpu.launch import Partition, Tasks, divide_evenly
 from rabbet_kernels.cpu.products import (
     TILE_ROWS,
     ProductIndex,
@@ -242,4 +242,9 @@ def contract(target: Target, product: Product) -> list[Step]:
         tasks,
         result_columns=args.result_columns,
     )
+    if product.is_of_matrices and not first and parts.pieces == 1 and a != b:
+        launch.read_by_all_rows = (b,)
+        launch.by_rows = lambda blocks: Tasks(
+            args.words_with(row_blocks=blocks), blocks.pieces * column_blocks.pieces
+        )
     return [*before, launch, *after]

@@ -73,5 +73,5 @@ class CpuDevice(Device):
             kernel: ctypes.cast(libraries[kernel.source][kernel.name], ctypes.c_void_p).value or 0
             for kernel in kernels
         }
-        runtime = program.Runtime(libraries[program.RUNTIME], self.target.threads)
+        runtime = program.Runtime(libraries[program.RUNTIME], self.target)
         return program.CpuProgram(plan, functions, runtime, self._workspaces)

@@ -3,11 +3,13 @@
 import enum
 from collections.abc import Mapping, Sequence
 
+from rabbet_kernels.cpu.forking import Fork, fork_by_rows
 from rabbet_kernels.cpu.launch import Kernel, Launch
+from rabbet_kernels.cpu.target import Target
 from rabbet_kernels.ir.memory import Buffer, View
 from rabbet_kernels.ir.plan import Branch, Call, Plan, Repeat, Step
 
-Opcode = enum.IntEnum("Opcode", "END LAUNCH HOST SET LOAD JUMP JUMP_IF SWITCH POLL", start=0)
+Opcode = enum.IntEnum("Opcode", "END LAUNCH HOST SET LOAD JUMP JUMP_IF SWITCH POLL FORK", start=0)
 # What a call's slots start with. Its inputs, results and variables follow, then those of its loops.
 Slot = enum.IntEnum("Slot", "TABLE THREADS ZERO POSITION CLOCK SCRATCH ARENA", start=0)
 _ZERO_SLOT, _ARENA_SLOT = int(Slot.ZERO), int(Slot.ARENA)
@@ -18,8 +20,8 @@ _DATA_OFFSET = object.__basicsize__
 
 
 class Encoder:
-    def __init__(self, plan: Plan, functions: Mapping[Kernel, int]) -> None:
-        self.functions = functions
+    def __init__(self, plan: Plan, functions: Mapping[Kernel, int], target: Target) -> None:
+        self.functions, self.target = functions, target
         self.table: list[int] = []
         arrays = [view.buffer for view in (*plan.inputs, *plan.results)]
         buffers = plan.arena, *arrays, *(view.buffer for view in plan.state)
@@ -53,15 +55,16 @@ class Encoder:
     def new_slot(self, buffer: Buffer) -> int:
         return self.slots.setdefault(buffer, _ARENA_SLOT + len(self.slots))
 
-    def encode(self, steps: Sequence[Step]) -> None:
+    def encode(self, steps: Sequence[Step], fork: Fork | None = None) -> None:
         for step in steps:
             start = len(self.table)
             if isinstance(step, Launch):
                 operands, self.launches[step] = self.operands(step), start
                 function = self.functions[step.kernel]
-                self.table += [Opcode.LAUNCH, function, step.tasks, len(operands), len(step.args)]
+                args, tasks = fork.launches[step] if fork else (step.args, step.tasks)
+                self.table += [Opcode.LAUNCH, function, tasks, len(operands), len(args)]
                 self.table += [number for operand in operands for number in operand]
-                self.table += step.args
+                self.table += args
                 if step.checks:
                     self.host_calls[start] = step.checks, len(self.table)
             elif isinstance(step, Call):
@@ -71,7 +74,7 @@ class Encoder:
                 self.encode_branch(step)
             else:
                 assert isinstance(step, Repeat)
-                self.encode_repeat(step)
+                self.encode_loop(step)
 
     def encode_branch(self, branch: Branch) -> None:
         self.table += [Opcode.SWITCH, *self.address(branch.reads[0]), len(branch.cases)]
@@ -85,7 +88,16 @@ class Encoder:
         for position in exits:
             self.table[position] = len(self.table)
 
-    def encode_repeat(self, repeat: Repeat) -> None:
+    def encode_loop(self, repeat: Repeat) -> None:
+        if (fork := fork_by_rows(self.target, repeat)) is None:
+            return self.encode_repeat(repeat, None)
+        start = len(self.table)
+        self.table += [Opcode.FORK, fork.blocks, 0, 0]
+        self.encode_repeat(repeat, fork)
+        self.table.append(Opcode.END)
+        self.table[start + 2 : start + 4] = _ARENA_SLOT + len(self.slots), len(self.table)
+
+    def encode_repeat(self, repeat: Repeat, fork: Fork | None) -> None:
         counter = self.new_slot(Buffer(0))
         for cursor in repeat.cursors:
             self.table += [Opcode.SET, self.new_slot(cursor), *self.address(cursor.sequence)]
@@ -95,7 +107,7 @@ class Encoder:
         body = len(self.table)
         if not isinstance(repeat.iterations, int):
             self.table.append(Opcode.POLL)
-        self.encode(repeat.body)
+        self.encode(repeat.body, fork)
         for cursor in repeat.cursors:
             slot = self.slots[cursor]
             self.table += [Opcode.SET, slot, slot, cursor.bytes_per_iteration]

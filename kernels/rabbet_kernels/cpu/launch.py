@@ -1,6 +1,6 @@
 """One call of a C kernel, as a step of a plan, and its division into tasks."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +17,20 @@ MAX_TASKS = 256
 class Kernel(NamedTuple):
     source: Source
     name: str
+
+
+class Partition(NamedTuple):
+    """A range cut into pieces of one size. The last may be shorter."""
+
+    size: int
+    pieces: int
+
+
+class Tasks(NamedTuple):
+    """A launch's `args` and `tasks`."""
+
+    args: Sequence[int]
+    number: int
 
 
 class EpilogueCall(NamedTuple):
@@ -37,6 +51,9 @@ class Launch(KernelStep):
     # Unless 0, the kernel can run an epilogue on its last write, as a matrix of so many columns.
     result_columns: int = 0
     epilogue: EpilogueCall | None = None
+    # The same work in equally many tasks for each block of its operands' first axis, if it can be.
+    by_rows: Callable[[Partition], Tasks | None] | None = None
+    read_by_all_rows: tuple[View, ...] = ()
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
@@ -49,13 +66,6 @@ class Launch(KernelStep):
     @property
     def label(self) -> str:
         return self.kernel.name + (" with epilogue" if self.epilogue else "")
-
-
-class Partition(NamedTuple):
-    """A range cut into pieces of one size. The last may be shorter."""
-
-    size: int
-    pieces: int
 
 
 def divide_work(items: int, elements_per_item: int) -> Partition:

@@ -7,7 +7,7 @@ import math
 import operator
 
 from rabbet_kernels.common.expansion import ceil_div, combine_partials, without_broadcast
-from rabbet_kernels.cpu.launch import TASK_ELEMENTS, Launch, divide_work
+from rabbet_kernels.cpu.launch import TASK_ELEMENTS, Launch, Partition, Tasks, divide_work
 from rabbet_kernels.cpu.loop_source import Access, LoopArgs, Pointer, loop_kernel
 from rabbet_kernels.cpu.target import Target
 from rabbet_kernels.ir.dtypes import ITEMSIZE, Shape, reduction_identity
@@ -185,4 +185,16 @@ def _launched(target: Target, loop: Loop) -> list[Step]:
     kernel = loop_kernel(target.vector_bytes, operands, loop.body, results)
     writes = tuple(views[len(loop.reads) :])
     launch = Launch(loop.reads, writes, kernel, args.words(), tasks, pointwise=True)
+
+    def by_rows(blocks: Partition) -> Tasks | None:
+        for axis, size in enumerate(sizes):
+            times, rest = divmod(size, loop.shape[0])  # The first axis may have taken in others.
+            steps = [times * stride for stride in strides[axis]]
+            if not rest and steps == [view.strides[0] for view in views]:
+                distances = [blocks.size * step * n for step, n in zip(steps, itemsizes)]
+                changed = {"chunk": blocks.size * times, "task_strides": distances}
+                return Tasks(args.words_with(split_axis=axis, **changed), blocks.pieces)
+        return None
+
+    launch.by_rows = None if after else by_rows
     return [launch, *after]

@@ -16,6 +16,7 @@ from rabbet_kernels.cpu.arrays import allocator, place
 from rabbet_kernels.cpu.encoding import Encoder, Opcode, Slot
 from rabbet_kernels.cpu.launch import Kernel
 from rabbet_kernels.cpu.source import Source
+from rabbet_kernels.cpu.target import Target
 from rabbet_kernels.ir.dtypes import NUMPY, Array
 from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Call, Plan, Repeat, walk
@@ -43,8 +44,8 @@ def _is_brief(plan: Plan) -> bool:
 class Runtime:
     """The entry point of runtime.c."""
 
-    def __init__(self, library: ctypes.CDLL, threads: int) -> None:
-        self.run_plan, self.threads = library["run_plan"], threads
+    def __init__(self, library: ctypes.CDLL, target: Target) -> None:
+        self.run_plan, self.target = library["run_plan"], target
         self.run_plan.argtypes, self.run_plan.restype = [ctypes.c_void_p], ctypes.c_int64
         self.scratch_bytes = ctypes.c_int64.in_dll(library, "scratch_bytes").value
 
@@ -59,9 +60,9 @@ class CpuProgram(Program):
         runtime: Runtime,
         workspaces: WorkspacePool[tuple[Array, int]],
     ) -> None:
-        encoder = Encoder(plan, functions)
+        encoder = Encoder(plan, functions, runtime.target)
         self._table = array.array("q", encoder.table)
-        threads = 1 if _is_brief(plan) else runtime.threads
+        threads = 1 if _is_brief(plan) else runtime.target.threads
         self._first_slots = self._table.buffer_info()[0], threads, 0, 0, 0
         self._loop_slots = bytes(8 * (len(encoder.slots) - 1 - len(plan.arguments)))
         self._host_calls = {

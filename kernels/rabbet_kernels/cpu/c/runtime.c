@@ -9,6 +9,7 @@
    JUMP_IF  slot, target: taken unless the slot is 0
    SWITCH   address of an int32, target count, targets
    POLL     nothing: now and then, lets Python see to its signals
+   FORK     blocks, slot count, target: what follows runs once for each block, up to an END
    END      nothing */
 #include "threads.h"
 
@@ -20,7 +21,10 @@ INLINE char *address(const i64 *slots, const i64 *entry) {
     return (char *)(slots[entry[0]] + entry[1]);
 }
 
-static i64 walk(const Caller *caller, i64 *slots) {
+static Kernel walk_block;
+
+/* Inside a FORK, each launch has a run of tasks for each of the blocks, and this does one block's. */
+static i64 walk(const Caller *caller, i64 *slots, i64 block, i64 blocks) {
     const i64 *const table = (const i64 *)slots[TABLE_SLOT];
     /* If there is one, it collects a launch's nanoseconds and runs at its position and the next. */
     i64 *const clock = (i64 *)slots[CLOCK_SLOT];
@@ -32,11 +36,18 @@ static i64 walk(const Caller *caller, i64 *slots) {
             for (i64 i = 0; i < row[3]; i++) operands[i] = address(slots, row + 5 + 2 * i);
             const i64 start = clock ? nanoseconds() : 0;
             const Job job = {(Kernel *)row[1], operands, row + 5 + 2 * row[3], row[2]};
-            if (launch(caller, &job)) return position;
+            if (blocks > 1)
+                for (i64 each = job.tasks / blocks, task = block * each; task < (block + 1) * each; task++)
+                    job.kernel(operands, job.args, task, caller->scratch);
+            else if (launch(caller, &job)) return position;
             if (clock) clock[position] += nanoseconds() - start, clock[position + 1]++;
             position += 5 + 2 * row[3] + row[4];
             break;
         }
+        case FORK:
+            launch(caller, &(Job){walk_block, (char *const *)slots, row, row[1]});
+            position = row[3];
+            break;
         case HOST: return position;
         case POLL:
             if (!deadline) deadline = nanoseconds() + POLL_NANOSECONDS;
@@ -59,6 +70,16 @@ static i64 walk(const Caller *caller, i64 *slots) {
     }
 }
 
+/* A task of a FORK, whose row is its arguments. It moves cursors of its own. */
+static int walk_block(char *const *shared_slots, const i64 *row, i64 block, void *scratch) {
+    i64 slots[row[2]];
+    __builtin_memcpy(slots, shared_slots, sizeof slots);
+    slots[POSITION_SLOT] = row + 4 - (const i64 *)slots[TABLE_SLOT];
+    if (block) slots[CLOCK_SLOT] = 0;
+    walk(&(Caller){1, scratch}, slots, block, row[1]);
+    return 0;
+}
+
 /* Runs from the position in the slots. Returns that of a step that needs Python, or FINISHED. Any
    number of threads may be in here at once, each with its own slots. */
 i64 run_plan(i64 *slots) {
@@ -66,7 +87,7 @@ i64 run_plan(i64 *slots) {
     const i64 mode = float_mode();
     set_float_mode(mode | ZERO_SUBNORMALS);
     pool.callers++;
-    const i64 position = walk(&caller, slots);
+    const i64 position = walk(&caller, slots, 0, 1);
     pool.callers--;
     set_float_mode(mode);
     return position;
