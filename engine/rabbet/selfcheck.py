@@ -212,6 +212,7 @@ PROBES = {
         )
     },
     "3 x 3 convolution of many channels": Probe(_wide_windows, [(3, 11, 12, 17), (3, 3, 17, 19)]),
+    "convolution along one axis": Probe(_wide_windows, [(2, 101, 67), (5, 67, 70)]),
     "depthwise convolution of many channels": Probe(_strips, [(2, 6, 19, 21), (3, 7, 21, 1)]),
     "gradients that are mostly zeros": Probe(
         _sparse_gradients, [(3, 5, 9, 37), (2, 3, 37, 37)], derivatives=0

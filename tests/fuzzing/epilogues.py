@@ -23,6 +23,16 @@ def _conv(dice):
     return lambda x, k: nn.conv(x, k, **options), [x, (size, size, channels, filters)]
 
 
+def _sequence(dice):
+    channels, filters = dice.pick(16, 19), dice.pick(16, 21, 128)
+    shapes = [
+        (dice.pick(1, 2), dice.pick(9, 30), channels),
+        (dice.randint(3, 5), channels, filters),
+    ]
+    # With any zero, Winograd's way steps aside.
+    return lambda x, k: nn.conv(x, rb.where(k == 0, 1, k), padding="same"), shapes
+
+
 def _depthwise(dice):
     channels, strides = dice.pick(3, 16, 37), dice.pick(1, 2)
     shapes = [(dice.pick(1, 2), dice.pick(4, 9), dice.pick(3, 20), channels), (3, 3, channels, 1)]
@@ -62,7 +72,7 @@ def _shape_for(dice, shape):
 
 
 def check(dice):
-    op, shapes = dice.pick(_matmul, _matmul, _conv, _conv, _depthwise, _pool)(dice)
+    op, shapes = dice.pick(_matmul, _matmul, _conv, _conv, _sequence, _depthwise, _pool)(dice)
     dtype, ending = dice.pick("float32", "float32", "float32", "float64"), dice.pick(*_ENDINGS)
     shape = op(*map(rb.zeros, shapes)).shape
     shapes += [_shape_for(dice, shape), _shape_for(dice, shape)]

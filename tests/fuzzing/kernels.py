@@ -50,6 +50,14 @@ def _three_by_three(dice):
     return functools.partial(nn.conv, padding=padding), image, (3, 3, channels, filters)
 
 
+def _sequences(dice):
+    """What Winograd's way takes along one axis."""
+    channels, filters = (dice.pick(16, 17, 32, 64, 70, 128) for _ in range(2))
+    taps, sequence = dice.randint(3, 8), (dice.randint(1, 3), dice.randint(12, 40), channels)
+    padding = dice.pick("same", "causal", "valid", [(9, 1)])
+    return functools.partial(nn.conv, padding=padding), sequence, (taps, channels, filters)
+
+
 def _depthwise_strips(dice):
     (width, stride), channels = dice.pick((3, 1), (3, 2), (5, 1), (5, 2), (7, 1)), dice.pick(16, 21)
     height, pads = dice.randint(1, 3), [(dice.randrange(3), dice.randrange(3)), (width // 2, width)]
@@ -152,7 +160,7 @@ def _check_sparse_gradients(dice):
 
 def _check_op(dice):
     kinds = [_convolution, _product, _along_an_axis] * 2 + [_pooling, _three_by_three]
-    kinds += [_depthwise_strips, _depthwise_strips, _padded, _convolution_and_maximum]
+    kinds += [_depthwise_strips, _depthwise_strips, _padded, _convolution_and_maximum, _sequences]
     op, *shapes = dice.pick(*kinds, *kinds, _pooled_convolution)(dice)
     dtype = dice.pick("float32", "float32", "float32", "float64")
     arrays, views = map(list, zip(*(disguised(dice, shape, dtype, most=1) for shape in shapes)))

@@ -13,6 +13,7 @@ from rabbet_kernels.cpu import (
     pooling,
     sparse_convolution,
     winograd,
+    winograd_sequences,
 )
 from rabbet_kernels.cpu.library import C_TYPES
 from rabbet_kernels.cpu.target import Target
@@ -26,6 +27,8 @@ def _convolve(target: Target, call: Call) -> list[Step]:
         return depthwise.PASSES[call.op](target, call)
     if winograd.suits(call):
         return winograd.PASSES[call.op](target, call)
+    if winograd_sequences.suits(call):
+        return winograd_sequences.PASSES[call.op](target, call)
     return convolution.PASSES[call.op](target, call)
 
 

@@ -81,6 +81,11 @@ def _tiles(y: Shape) -> tuple[int, int]:
     return ceil_div(y[1], 2), ceil_div(y[2], 2)
 
 
+def repays_transform(call: Call, tiles: int) -> bool:
+    is_prepared = 1 in call.invariant and call.op != "conv_kernel_grad"
+    return tiles >= (_MIN_TILES_IF_PREPARED if is_prepared else _MIN_TILES)
+
+
 def suits(call: Call) -> bool:
     window, (first, second), (out,) = call.params["window"], call.reads, call.writes
     if [(span.size, span.stride, span.dilation) for span in window] != [(3, 1, 1)] * 2:
@@ -90,23 +95,32 @@ def suits(call: Call) -> bool:
     y = second if is_correlation else out
     down, across = _tiles(y.shape)
     most_channels = _MAX_CHANNELS_TO_CORRELATE if is_correlation else _MAX_CHANNELS_TO_CONVOLVE
-    is_prepared = 1 in call.invariant and not is_correlation
     return (
         (first.dtype, call.params["groups"]) == ("float32", 1)
         and channels in _CHANNELS
         and filters in _CHANNELS
         and first.shape[-1] <= most_channels
-        and y.shape[0] * down * across >= (_MIN_TILES_IF_PREPARED if is_prepared else _MIN_TILES)
+        and repays_transform(call, y.shape[0] * down * across)
         # Tiles that hang over the edge of a tiny image waste what the others save.
         and _PLANES * down * across < 0.8 * 9 * y.shape[1] * y.shape[2]
     )
 
 
+def panel_width(target: Target, filters: int) -> int:
+    """A panel wider than the filters would use only some of the cache's sets."""
+    widest = target.tile_vectors * target.vector_bytes // ITEMSIZE["float32"]
+    return min(widest, 1 << (filters - 1).bit_length())
+
+
+def share_panels(target: Target, geometry: WinogradGeometry, threads: int) -> Partition:
+    """Among a block's threads. If a last vector overlaps another panel, one thread takes all."""
+    is_aligned = geometry.y.channels * ITEMSIZE["float32"] % target.vector_bytes == 0
+    return divide_evenly(geometry.panels, max(threads, 1) if is_aligned else 1)
+
+
 def _geometry(target: Target, x: Shape, y: Shape, pads: list[int]) -> WinogradGeometry:
     (top, left), (down, across), channels, filters = pads, _tiles(y), x[3], y[3]
-    widest = target.tile_vectors * target.vector_bytes // ITEMSIZE["float32"]
-    # A panel wider than the filters would use only some of the cache's sets.
-    panel_width = min(widest, 1 << (filters - 1).bit_length())
+    width = panel_width(target, filters)
     return WinogradGeometry(
         x=ImageShape(*x[1:]),
         y=ImageShape(*y[1:]),
@@ -116,8 +130,8 @@ def _geometry(target: Target, x: Shape, y: Shape, pads: list[int]) -> WinogradGe
         across=across,
         tiles=y[0] * down * across,
         per_block=next(tiles for most, tiles in _BLOCKS if channels <= most),
-        panel_width=panel_width,
-        panels=ceil_div(filters, panel_width),
+        panel_width=width,
+        panels=ceil_div(filters, width),
         weight_rows=channels + TILE_ROWS - 1,
     )
 
@@ -133,10 +147,7 @@ def _convolve_args(
     tiles, (channels, filters) = geometry.tiles, kernel.shape[2:]
     blocks = ceil_div(tiles, geometry.per_block)
     threads = min(target.threads, ceil_div(tiles * _PLANES * channels * filters, _TASK_PRODUCTS))
-    # With fewer blocks than threads, each reads only some of the weights. A last vector that
-    # overlaps another panel would write to another task's results.
-    is_aligned = filters * ITEMSIZE["float32"] % target.vector_bytes == 0
-    panels = divide_evenly(geometry.panels, max(threads // blocks, 1) if is_aligned else 1)
+    panels = share_panels(target, geometry, threads // blocks)
     sharers = ceil_div(threads, panels.pieces)
     shares = divide_evenly(tiles, sharers * min(ceil_div(blocks, sharers), _TASKS_PER_THREAD))
     geometry.per_block = divide_evenly(shares.size, ceil_div(shares.size, geometry.per_block)).size

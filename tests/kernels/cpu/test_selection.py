@@ -51,6 +51,7 @@ def matmul(a, b):
         (matmul, [(500, 300), (300, 1)], "dot_products"),
         (matmul, [(5000, 300), (300, 3)], "few_columns"),
         (nn.conv, [(2, 32, 32, 32), (3, 3, 32, 32)], "winograd_convolve"),
+        (nn.conv, [(2, 200, 64), (5, 64, 64)], "winograd_sequences"),
         (nn.conv, [(2, 32, 32, 8), (3, 3, 8, 32)], "contract"),
         (nn.conv, [(4, 32, 32, 32), (3, 3, 32, 2)], "few_columns"),
         (nn.depthwise_conv, [(2, 32, 32, 32), (3, 3, 32, 1)], "depthwise_3_1"),

@@ -32,6 +32,21 @@ INLINE Marks outliers(Vector x) {
     return (Marks)(((Bits)x + ((129 - OUTLIER_EXPONENT) << 23)) ^ (Bits)x);
 }
 
+#define TINY_TAP 0x1p-13f   /* As a share of all together. */
+#define HUGE_TAPS 0x1p64f   /* Smaller ones cannot overflow unless a pixel is an outlier. */
+
+/* Marks the filters that have a tap of zero, a huge one, or more that are as good as zero than
+   are `tolerated`. A few tiny taps are bound to turn up in any large kernel. */
+INLINE Marks uneven_taps(const Vector *taps, const int count, const int tolerated) {
+    Vector sizes[9], total = {0};
+    Marks marks = {0}, tiny = {0};
+    UNROLL for (int i = 0; i < count; i++) total += sizes[i] = (Vector)((Marks)taps[i] & 0x7fffffff);
+    /* Sizes are in the order of their bits, and a difference of those is cheaper than a comparison. */
+    const Marks least_size = (Marks)(total * TINY_TAP);
+    UNROLL for (int i = 0; i < count; i++) marks |= (Marks)sizes[i] - 1, tiny += ((Marks)sizes[i] - least_size) >> 31;
+    return marks | (tiny + tolerated) | ~(total < HUGE_TAPS);
+}
+
 /* Transformed weights, and their gradients, are laid out as (panel, plane, channel, filter). */
 INLINE i64 weight_plane(const WinogradGeometry *s) { return s->weight_rows * s->panel_width; }
 /* The odd vector keeps the 16 planes from all falling into one set of the cache. */
@@ -155,6 +170,11 @@ typedef struct {
     int accumulate;
     Lookahead ahead; /* If any. The step is that of each row. */
 } PlaneProduct;
+
+/* So many rows fetch the next plane of weights between them. */
+INLINE Lookahead spread_over(i64 rows, const T *weights, i64 width) {
+    return (Lookahead){(const char *)weights, (width * sizeof(T) - 1) / rows + 1};
+}
 
 INLINE int multiply_plane_rows(const PlaneProduct *p, i64 first, const int rows, const int vectors,
                                const i64 row_stride) {

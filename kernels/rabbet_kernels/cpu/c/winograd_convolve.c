@@ -2,21 +2,6 @@
 #include "epilogue.h"
 #include "winograd.h"
 
-#define TINY_TAP 0x1p-13f   /* As a share of the nine together. */
-#define HUGE_TAPS 0x1p64f   /* Smaller ones cannot overflow unless a pixel is an outlier. */
-
-/* Marks the filters that have a tap of zero, several taps that are as good as zero, or a huge one.
-   One or two tiny taps are bound to turn up in any large kernel. */
-INLINE Marks uneven_taps(const Vector taps[9]) {
-    Vector sizes[9], total = {0};
-    Marks marks = {0}, tiny = {0};
-    UNROLL for (int i = 0; i < 9; i++) total += sizes[i] = (Vector)((Marks)taps[i] & 0x7fffffff);
-    /* Sizes are in the order of their bits, and a difference of those is cheaper than a comparison. */
-    const Marks least_size = (Marks)(total * TINY_TAP);
-    UNROLL for (int i = 0; i < 9; i++) marks |= (Marks)sizes[i] - 1, tiny += ((Marks)sizes[i] - least_size) >> 31;
-    return marks | (tiny + 2) | ~(total < HUGE_TAPS);
-}
-
 /* One task for each panel, which also notes whether its taps are uneven. */
 KERNEL(winograd_transform_kernel, WinogradConvolveArgs) {
     const WinogradGeometry *s = &args->geometry;
@@ -36,7 +21,7 @@ KERNEL(winograd_transform_kernel, WinogradConvolveArgs) {
                 AT(to) = g[0][j], AT(to + 4 * plane) = (g[0][j] + g[2][j] + g[1][j]) / 2;
                 AT(to + 8 * plane) = (g[0][j] + g[2][j] - g[1][j]) / 2, AT(to + 12 * plane) = g[2][j];
             }
-            marks |= uneven_taps(taps);
+            marks |= uneven_taps(taps, 9, 2);
         }
     ((int *)operands[2])[task] = any_marked(marks);
     return 0;
@@ -137,12 +122,11 @@ KERNEL(winograd_convolve, WinogradConvolveArgs) {
     for (i64 first = share * args->tiles.size; first < end; first += s->per_block) {
         const i64 count = least(s->per_block, end - first);
         const i64 spoiled = is_all_uneven ? all_tiles(count) : transform_inputs(s, x, first, count, inputs);
-        const i64 share_of_row = (width * sizeof(T) - 1) / count + 1; /* The tiles fetch the next plane between them. */
         for (i64 panel = panels.first; spoiled != all_tiles(count) && panel < panels.end; panel++) {
             const T *weights = (const T *)operands[2] + panel * 16 * weight_plane(s);
             for (int i = 0; i < 16; i++, weights += weight_plane(s)) {
                 const PlaneProduct p = {inputs + i * input_plane, weights, outputs + i * output_plane,
-                                        channels, 1, channels, width, .ahead = {(char *)(weights + weight_plane(s)), share_of_row}};
+                                        channels, 1, channels, width, .ahead = spread_over(count, weights + weight_plane(s), width)};
                 multiply_plane(&p, count, vectors_in(s, panel));
             }
             restore_outputs(s, y, first, count, panel, outputs);
