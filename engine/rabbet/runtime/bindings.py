@@ -16,6 +16,7 @@ from rabbet_kernels.common.program import Addresses
 from rabbet_kernels.ir.plan import Plan
 
 _stored_of, _serial_of, _version_of = map(operator.attrgetter, ("stored", "serial", "version"))
+_WORTH_MAKING_ROOM = 8 << 20
 _NOTHING = Tensor.holding(np.empty(0, np.uint8))
 
 
@@ -28,6 +29,8 @@ class Binding:
             _prepared(part, [cell_of[view.buffer] for view in part.state], device)
             for part in plan.preparations
         ]
+        if sum(part.new_bytes for part in self._prepared) >= _WORTH_MAKING_ROOM:
+            device.workspaces.free_idle()  # Often that of a training run which has ended.
         self._sources = [cell for part in self._prepared for cell in part.sources]
         self._versions: list[int] | None = None
         self._cells = [*cells, *(cell for part in self._prepared for cell in part.results)]
@@ -62,6 +65,7 @@ class _Prepared:
         self._program, self._binding = device.load(plan), Binding(plan, sources, 0, device)
         self._versions: list[int] | None = None
         self.sources = sources
+        self.new_bytes = sum(view.buffer.nbytes for view in plan.results)  # Until it first runs.
         self.results = [Cell(_NOTHING) for _ in plan.results]
 
     def refresh(self) -> None:
@@ -70,7 +74,7 @@ class _Prepared:
             addresses, _kept_alive = self._binding.current()
             for cell, result in zip(self.results, self._program.run(addresses, [])):
                 cell.store(Tensor.holding(result))
-            self._versions = versions
+            self._versions, self.new_bytes = versions, 0
 
 
 def _prepared(plan: Plan, sources: Sequence[Cell], device: Device) -> _Prepared:

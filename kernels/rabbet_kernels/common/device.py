@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from rabbet_kernels.common import expressions
 from rabbet_kernels.common.expansion import widened
 from rabbet_kernels.common.program import Program, Storage
+from rabbet_kernels.common.workspaces import WorkspacePool
 from rabbet_kernels.ir.dtypes import HALVES, Shape, compute_dtype, sum_dtype
 from rabbet_kernels.ir.plan import Call, Epilogue, KernelStep, Loop, Plan, Result, Step
 from rabbet_kernels.ir.window import tap_count
@@ -22,6 +23,7 @@ class Device(ABC):
     kernels: dict[str, tuple[Collection[str], Expansion]]
     # Whether work on weights alone should leave the plan. Its results move each time it is done.
     prepares_weights = False
+    workspaces: WorkspacePool[Any]
     epilogue_ops: Collection[str] = ()  # The primitives whose kernels may take an `Epilogue`.
 
     @abstractmethod

@@ -46,6 +46,10 @@ class WorkspacePool(Generic[Memory]):
             owner.idle.add(workspace)
             self._idle.append((workspace.nbytes, next(self._serials), weakref.ref(workspace)))
 
+    def free_idle(self) -> None:
+        while self._take_idle(0):
+            pass
+
     def _take_idle(self, nbytes: int) -> Workspace[Memory] | None:
         while entries := sorted(self._idle):
             for entry in entries:

@@ -30,7 +30,7 @@ class CpuDevice(Device):
         """Given a target, it needs no compiler until a plan is loaded."""
         self.target = target or self._toolchain.target(thread_count(sharers))
         self.kernels = kernels_for(self.target)
-        self._workspaces = WorkspacePool(arrays.allocate)
+        self.workspaces = WorkspacePool(arrays.allocate)
 
     @functools.cached_property
     def _toolchain(self) -> Toolchain:
@@ -74,4 +74,4 @@ class CpuDevice(Device):
             for kernel in kernels
         }
         runtime = program.Runtime(libraries[program.RUNTIME], self.target)
-        return program.CpuProgram(plan, functions, runtime, self._workspaces)
+        return program.CpuProgram(plan, functions, runtime, self.workspaces)

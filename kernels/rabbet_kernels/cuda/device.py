@@ -35,7 +35,7 @@ class CudaDevice(Device):
         use_tf32 = _switch("RABBET_TF32", False)
         try:
             self._gpu = Gpu(ordinal, use_tf32)
-            self._workspaces = WorkspacePool(self._gpu.driver.allocate)
+            self.workspaces = WorkspacePool(self._gpu.driver.allocate)
             self._staging = Staging(self._gpu)
             self._try_a_kernel()
         except DeviceError:
@@ -112,5 +112,5 @@ class CudaDevice(Device):
         with self._gpu.in_use() as driver:
             driver.compile([step.kernel for step in walk(plan.steps) if isinstance(step, Launch)])
             if is_step and self._use_graphs:
-                return CapturedProgram(plan, self._gpu, self._workspaces, self._staging)
-            return CudaProgram(plan, self._gpu, self._workspaces)
+                return CapturedProgram(plan, self._gpu, self.workspaces, self._staging)
+            return CudaProgram(plan, self._gpu, self.workspaces)

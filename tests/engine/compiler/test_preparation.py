@@ -11,6 +11,7 @@ from helpers import assert_close, normal
 from rabbet.compiler import preparation
 from rabbet.compiler.pipeline import compile_graph
 from rabbet.runtime import devices
+from rabbet_kernels.common.workspaces import Demand
 from rabbet_kernels.cpu.program import CpuProgram
 
 KERNEL, VARIANCE = normal(300, 200), 1 + normal(200) ** 2
@@ -93,3 +94,18 @@ def test_a_bad_index_into_a_weight_raises_on_every_call():
             lookup(np.float32(1))
     ids.assign([0, 299])
     assert_close(lookup(np.float32(1)), KERNEL[[0, 299]] + 1)
+
+
+def test_idle_workspaces_make_room_for_the_first_large_copy_only():
+    kernel, pool = rabbet.Variable(normal(1500, 1500)), devices.cpu().workspaces
+    predict = rabbet.jit(lambda x: x @ kernel, executor="c")
+    training = Demand(1 << 30)
+
+    def survives(rows):
+        pool.give_back(workspace := pool.take(training))
+        memory = weakref.ref(workspace)
+        del workspace
+        predict(normal(rows, 1500))
+        return memory() is not None
+
+    assert [survives(40), survives(40), survives(50)] == [False, True, True]
