@@ -44,22 +44,22 @@ INLINE Vector load_once(const T *from) {
 }
 
 /* Runs a statement for each real column `i`, which lies at `at`. At most `lost` come before the first. */
-#define EACH_COLUMN(i, at, count, real, lost, ...)                                              \
-    UNROLL for (int i = 0; i < (count); i++) {                                                  \
-        if (__builtin_expect(i >= (real).end, 0)) break;                                        \
-        if (i >= (lost) || __builtin_expect(i >= (real).first, 1)) { __VA_ARGS__; }             \
-        at += s.channels;                                                                       \
-        __asm__("" : "+r"(at)); /* Else GCC keeps a pointer for each column, on the stack. */   \
+#define EACH_COLUMN(i, at, count, real, lost, ...)                                            \
+    UNROLL for (int i = 0; i < (count); i++) {                                                \
+        if (__builtin_expect(i >= (real).end, 0)) break;                                      \
+        if (i >= (lost) || __builtin_expect(i >= (real).first, 1)) { __VA_ARGS__; }           \
+        at += s.channels;                                                                     \
+        __asm__("" : "+r"(at)); /* Else GCC keeps a pointer for each column, on the stack. */ \
     }
 
 /* Runs a statement for each real source `x` of a line, with each `tap` and the `pixel` that it leads to. */
-#define EACH_PRODUCT(...)                                                                       \
-    const T *from = s.sources + line->source + c;                                               \
-    EACH_COLUMN(j, from, strip_sources(f), s.real_sources, f.width - 1,                         \
-        const Vector x = load_once(from);                                                       \
-        UNROLL for (int tap = 0; tap < f.width; tap++) {                                        \
-            const int pixel = pixel_of(j, tap, f);                                              \
-            if (pixel >= 0) __VA_ARGS__;                                                        \
+#define EACH_PRODUCT(...)                                               \
+    const T *from = s.sources + line->source + c;                       \
+    EACH_COLUMN(j, from, strip_sources(f), s.real_sources, f.width - 1, \
+        const Vector x = load_once(from);                               \
+        UNROLL for (int tap = 0; tap < f.width; tap++) {                \
+            const int pixel = pixel_of(j, tap, f);                      \
+            if (pixel >= 0) __VA_ARGS__;                                \
         })
 
 #define WEIGHT(tap) (*(Vector *)(s.weights + line->own + c + (tap) * s.channels))
@@ -122,10 +122,10 @@ INLINE void sum_strips(const DepthwiseArgs *g, Row *row, const Form f) {
     }
 }
 
-#define STRIPS_KERNEL(name, width, stride)                                                  \
-    OUT_OF_LINE void name##_row(const DepthwiseArgs *g, Row *row) {                         \
-        if (g->direction == FORWARD) sum_strips(g, row, (Form){width, stride, FORWARD});         \
-        else if (g->direction == BACKWARD) sum_strips(g, row, (Form){width, stride, BACKWARD});  \
-        else sum_strips(g, row, (Form){width, stride, TO_WEIGHTS});                         \
-    }                                                                                       \
+#define STRIPS_KERNEL(name, width, stride)                                                      \
+    OUT_OF_LINE void name##_row(const DepthwiseArgs *g, Row *row) {                             \
+        if (g->direction == FORWARD) sum_strips(g, row, (Form){width, stride, FORWARD});        \
+        else if (g->direction == BACKWARD) sum_strips(g, row, (Form){width, stride, BACKWARD}); \
+        else sum_strips(g, row, (Form){width, stride, TO_WEIGHTS});                             \
+    }                                                                                           \
     KERNEL(name, DepthwiseArgs) { return sum_rows(args, operands, task, scratch, name##_row); }

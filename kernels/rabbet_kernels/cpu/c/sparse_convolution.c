@@ -32,15 +32,15 @@ INLINE i64 position(const Span *span, i64 output, i64 tap) {
 }
 
 /* Runs a statement for each tap of an output pixel, with its offsets `in_image` and `in_kernel`. */
-#define EACH_TAP_OF(pixel, ...)                                                                             \
-    for (i64 line = (pixel) / g->width.output, i = 0, in_kernel = 0; i < g->depth.size; i++)                \
-        for (i64 j = 0; j < g->height.size; j++)                                                            \
-            for (i64 k = 0; k < g->width.size; k++, in_kernel += g->channels) {                             \
-                const i64 z = position(&g->depth, line / g->height.output, i);                              \
-                const i64 y = position(&g->height, line % g->height.output, j);                             \
-                const i64 x = position(&g->width, (pixel) % g->width.output, k);                            \
-                const i64 in_image = ((z * g->height.input + y) * g->width.input + x) * g->channels;        \
-                if (z >= 0 && y >= 0 && x >= 0) __VA_ARGS__;                                                \
+#define EACH_TAP_OF(pixel, ...)                                                                      \
+    for (i64 line = (pixel) / g->width.output, i = 0, in_kernel = 0; i < g->depth.size; i++)         \
+        for (i64 j = 0; j < g->height.size; j++)                                                     \
+            for (i64 k = 0; k < g->width.size; k++, in_kernel += g->channels) {                      \
+                const i64 z = position(&g->depth, line / g->height.output, i);                       \
+                const i64 y = position(&g->height, line % g->height.output, j);                      \
+                const i64 x = position(&g->width, (pixel) % g->width.output, k);                     \
+                const i64 in_image = ((z * g->height.input + y) * g->width.input + x) * g->channels; \
+                if (z >= 0 && y >= 0 && x >= 0) __VA_ARGS__;                                         \
             }
 
 INLINE void add_multiple(T *to, T factor, const T *from, i64 count) {

@@ -7,7 +7,7 @@
 
    The transforms mix neighbouring values, which cancel again only to within rounding. That would
    turn an infinity into NaN, drown what lies beside a huge value, and let a pixel through a tap of
-   zero. So such tiles, and all tiles under such a kernel, are summed directly. */
+   zero. So such tiles, and all tiles under a panel of filters with such a tap, are summed directly. */
 #pragma once
 #include "microkernel.h"
 
