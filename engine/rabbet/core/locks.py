@@ -35,16 +35,20 @@ class Claim(NamedTuple):
         return not (self.written.isdisjoint(other.used) and other.written.isdisjoint(self.used))
 
 
-# In order of arrival, by a lock that each call holds until it ends.
-_queue: dict[threading.RLock, Claim] = {}
+# In order of arrival, by a lock that each call holds until it ends: its claim, and what it keeps.
+_queue: dict[threading.RLock, tuple[Claim, list[object]]] = {}
+
+
+def _is_own(ticket: threading.RLock) -> bool:
+    return ticket._is_owned()  # type: ignore[attr-defined]
 
 
 def _wait_in_queue(claim: Claim, ticket: threading.RLock) -> None:
-    _queue[ticket] = claim
+    _queue[ticket] = claim, []
     if len(_queue) == 1:
         return
-    for earlier, other in _queue.copy().items():
-        if earlier._is_owned():  # type: ignore[attr-defined]
+    for earlier, (other, _) in _queue.copy().items():
+        if _is_own(earlier):
             return  # It is this claim, or one around it whose place it shares.
         if claim.conflicts_with(other):
             with earlier:
@@ -62,6 +66,13 @@ def holding(claim: Claim, job: Callable[..., T], *args: Any) -> T:
             return job(*args)
         finally:
             _queue.pop(ticket, None)
+
+
+def keep_for_other_calls(variable: object, memory: object) -> None:
+    """Keep a variable's old memory until the calls that may have its address have ended."""
+    for ticket, (claim, kept) in _queue.copy().items():
+        if id(variable) in claim.used and not _is_own(ticket):
+            kept.append(memory)
 
 
 _fork_tickets: list[threading.RLock] = []

@@ -14,7 +14,7 @@ import numpy as np
 
 from rabbet.core.context import PendingWrites, context
 from rabbet.core.dtypes import INEXACT
-from rabbet.core.locks import Claim, holding
+from rabbet.core.locks import Claim, holding, keep_for_other_calls
 from rabbet.core.primitive import Alias, identity, same_spec
 from rabbet.core.tensors import Tensor
 from rabbet_kernels.common.device import Device
@@ -65,6 +65,9 @@ class Cell:
     replaces `stored` as a whole, so threads that only read need no lock against each other.
     """
 
+    # While no cell at all has moved or been written, a call need not compare hundreds of serials.
+    latest_change = -1
+
     def __init__(self, tensor: Tensor) -> None:
         self.spec = tensor.spec
         self.stored = Stored(next(_serials), Tensor.holding(tensor.storage))
@@ -104,7 +107,10 @@ class Cell:
         buffer: Storage | None = None,
         is_buffer_stale: bool = False,
     ) -> Stored:
-        self.stored = stored = Stored(next(_serials), tensor, device, buffer, is_buffer_stale)
+        stored = Stored(next(_serials), tensor, device, buffer, is_buffer_stale)
+        # All at once, since neither another thread nor Ctrl-C may come between.
+        old, self.stored, Cell.latest_change = self.stored, stored, stored.serial
+        keep_for_other_calls(self, old)
         return stored
 
     def _as_tensor(self) -> Tensor:
@@ -147,6 +153,7 @@ def begin_write(written: Collection[Cell]) -> None:
     Another thread that has read one of them is handed the old values of all, so that it sees none
     of this write. One that has not will see all of it.
     """
+    Cell.latest_change = next(_serials)
     for cell in written:
         cell.version += 1
     for thread, seen in _snapshots.copy().items():

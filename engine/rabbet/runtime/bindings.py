@@ -6,18 +6,25 @@ import array
 import operator
 import weakref
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from rabbet.core.state import Cell, Stored
+from rabbet.core.state import Cell
 from rabbet.core.tensors import Tensor
 from rabbet_kernels.common.device import Device
 from rabbet_kernels.common.program import Addresses
 from rabbet_kernels.ir.plan import Plan
 
-_stored_of, _serial_of, _version_of = map(operator.attrgetter, ("stored", "serial", "version"))
+_serial_of, _version_of = operator.attrgetter("stored.serial"), operator.attrgetter("version")
 _WORTH_MAKING_ROOM = 8 << 20
 _NOTHING = Tensor.holding(np.empty(0, np.uint8))
+
+
+class _Bound(NamedTuple):
+    latest_change: int | None
+    serials: list[int]
+    addresses: Addresses
 
 
 class Binding:
@@ -33,29 +40,32 @@ class Binding:
             device.workspaces.free_idle()  # Often that of a training run which has ended.
         self._sources = [cell for part in self._prepared for cell in part.sources]
         self._versions: list[int] | None = None
-        self._cells = [*cells, *(cell for part in self._prepared for cell in part.results)]
+        self.cells = [*cells, *(cell for part in self._prepared for cell in part.results)]
         self._written, self._device = written, device
-        self._last = [-1] * len(self._cells), array.array("q", [0] * len(self._cells))
+        count = len(self.cells)
+        self._last = _Bound(None, [-1] * count, array.array("q", [0] * count))
 
-    def current(self) -> tuple[Addresses, list[Stored]]:
-        """The addresses, and the memory there, for a caller that holds a claim on the variables.
+    def current(self) -> Addresses:
+        """For a caller that holds a claim on the variables.
 
         Only what has changed since the last call is prepared or looked up again.
         """
+        latest_change, last = Cell.latest_change, self._last
+        if latest_change == last.latest_change:
+            return last.addresses
         if self._prepared and (versions := [*map(_version_of, self._sources)]) != self._versions:
             for part in self._prepared:
                 part.refresh()
             self._versions = versions
-        stored = [*map(_stored_of, self._cells)]
-        serials, addresses = self._last
-        if [*map(_serial_of, stored)] != serials:
+        serials, addresses = [*map(_serial_of, self.cells)], last.addresses
+        if serials != last.serials:
             addresses = addresses[:]
-            for i, serial in enumerate(serials):
-                if stored[i].serial != serial:
-                    stored[i] = self._cells[i].place(self._device, writable=i < self._written)
-                    addresses[i] = self._device.address_of(stored[i].array)
-            self._last = [*map(_serial_of, stored)], addresses
-        return addresses, stored
+            for i, serial in enumerate(last.serials):
+                if serials[i] != serial:
+                    stored = self.cells[i].place(self._device, writable=i < self._written)
+                    serials[i], addresses[i] = stored.serial, self._device.address_of(stored.array)
+        self._last = _Bound(latest_change, serials, addresses)
+        return addresses
 
 
 class _Prepared:
@@ -71,7 +81,7 @@ class _Prepared:
     def refresh(self) -> None:
         """Two threads may do this at once. Each makes the same values, in memory of its own."""
         if (versions := [*map(_version_of, self.sources)]) != self._versions:
-            addresses, _kept_alive = self._binding.current()
+            addresses = self._binding.current()
             for cell, result in zip(self.results, self._program.run(addresses, [])):
                 cell.store(Tensor.holding(result))
             self._versions, self.new_bytes = versions, 0

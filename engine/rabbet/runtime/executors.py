@@ -22,6 +22,7 @@ Runner = Callable[[Sequence[Storage]], Sequence[Storage]]
 class _NumpyRunner:
     def __init__(self, traced: Traced) -> None:
         self._traced, self._written = traced, traced.cells[: traced.written]
+        self.cells = traced.cells
 
     def run(self, arrays: Sequence[Storage]) -> list[Storage]:
         graph, cells, written = self._traced
@@ -40,14 +41,14 @@ class _DeviceRunner:
         self._plan = compile_graph(traced.graph, len(traced.cells), traced.written, device)
         self._program = device.load(self._plan)
         self._binding = Binding(self._plan, traced.cells, traced.written, device)
-        self._written = traced.cells[: traced.written]
+        self._written, self.cells = traced.cells[: traced.written], self._binding.cells
 
     def run(self, arrays: Sequence[Storage]) -> Sequence[Storage]:
         if watch := active_stopwatch.get():
             watch.prepare(self._plan, self._written)
         if self._written:
             begin_write(self._written)
-        addresses, _kept_alive = self._binding.current()
+        addresses = self._binding.current()
         if watch:
             results, watch.seconds_in_plans = self._program.run_timed(
                 addresses, arrays, watch.steps
@@ -68,5 +69,6 @@ def _runner(traced: Traced, executor: devices.Executor) -> _DeviceRunner | _Nump
 
 
 def make_runner(traced: Traced, executor: devices.Executor) -> Runner:
-    claim = Claim.on(traced.cells, traced.cells[: traced.written])
-    return functools.partial(holding, claim, _runner(traced, executor).run)
+    runner = _runner(traced, executor)
+    claim = Claim.on(runner.cells, traced.cells[: traced.written])
+    return functools.partial(holding, claim, runner.run)

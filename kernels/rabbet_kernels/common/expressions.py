@@ -7,7 +7,7 @@ Nothing here knows whether a value is a scalar or a vector. A target's header su
     select(T, c, a, b)     a where c holds, else b
     constant(T, literal)   a literal as a value
     convert(T, x)          C's conversion
-    math(T, name, x...)    a function of <math.h>, `ipow` or `sigmoid`
+    math(T, name, x...)    a function of <math.h>, `ipow`, `rectify` or `sigmoid`
     INFINITE               infinity, as a literal
     round_to(T, x)         a float32 value rounded to float16 or bfloat16
 """
@@ -60,7 +60,7 @@ _FLOAT = {
     "divide": "{0} / {1}",
     "fmod": "math({T}, fmod, {0}, {1})",
     "power": "math({T}, pow, {0}, {1})",
-    "rectify": ("select({T}, test({0} < {zero}), {zero}, select({T}, test({0} > {1}), {1}, {0}))"),
+    "rectify": "math({T}, rectify, {0}, {1})",
     # A NaN on either side comes through, as in NumPy.
     "maximum": "select({T}, test({0} > {1}) | test({0} != {0}), {0}, {1})",
     "minimum": "select({T}, test({0} < {1}) | test({0} != {0}), {0}, {1})",

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from rabbet_kernels.common.program import Storage
+from rabbet_kernels.common.program import Storage, on_host
 from rabbet_kernels.ir.dtypes import ITEMSIZE, NAMES, NUMPY, Array, Shape
 from rabbet_kernels.ir.memory import ALIGNMENT
 
 _WORTH_ALIGNING = 1 << 12
+_LINE_BYTES, _CACHED_BYTES = 64, 1 << 20
 
 
 def allocate(nbytes: int) -> tuple[Array, int]:
@@ -29,6 +30,18 @@ def _aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
 def allocator(shape: Shape, dtype: str) -> Callable[[], Array]:
     is_small = math.prod(shape) * ITEMSIZE[dtype] < _WORTH_ALIGNING
     return functools.partial(np.empty if is_small else _aligned, shape, NUMPY[dtype])
+
+
+def place_variable(value: Storage, copy: bool) -> Array:
+    """A variable is read often, so one that fits a cache is worth a copy that starts a line."""
+    given = on_host(value)
+    if given.nbytes < _LINE_BYTES or (not copy and given.nbytes > _CACHED_BYTES):
+        return place(given, copy)
+    if not copy and given.flags.c_contiguous and given.ctypes.data % _LINE_BYTES == 0:
+        return given
+    placed = _aligned(given.shape, given.dtype)
+    placed[...] = given
+    return placed
 
 
 def place(value: Storage, copy: bool = False) -> Array:

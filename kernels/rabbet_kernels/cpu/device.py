@@ -49,7 +49,7 @@ class CpuDevice(Device):
         }
 
     def place(self, value: Storage, *, copy: bool = False) -> Storage:
-        return arrays.place(value, copy)
+        return arrays.place_variable(value, copy)
 
     def address_of(self, placed: Storage) -> int:
         assert isinstance(placed, np.ndarray)

@@ -31,14 +31,17 @@ RUNTIME = Source(
     ),
     ("-pthread",),
 )
-# Some tens of microseconds, in flops and bytes. Less is done before a second thread has woken up.
+# Some ten microseconds, in flops. Handing a part of less to another core costs what it saves.
 _WORTH_THREADS = 1 << 21
 
 
-def _is_brief(plan: Plan) -> bool:
-    works = {step.work for step in walk(plan.steps) if step.work}
-    has_loops = any(isinstance(step, Repeat) for step in walk(plan.steps))
-    return not has_loops and sum(work.flops + work.nbytes for work in works) < _WORTH_THREADS
+def _has_only_small_steps(plan: Plan) -> bool:
+    """Whether no step is worth a second thread. In a loop, each thread may keep to its own rows."""
+    return not any(
+        isinstance(step, Repeat)
+        or (step.work and step.work.flops + 2 * step.work.nbytes >= _WORTH_THREADS)
+        for step in walk(plan.steps)
+    )
 
 
 class Runtime:
@@ -62,7 +65,7 @@ class CpuProgram(Program):
     ) -> None:
         encoder = Encoder(plan, functions, runtime.target)
         self._table = array.array("q", encoder.table)
-        threads = 1 if _is_brief(plan) else runtime.target.threads
+        threads = 1 if _has_only_small_steps(plan) else runtime.target.threads
         self._first_slots = self._table.buffer_info()[0], threads, 0, 0, 0
         self._loop_slots = bytes(8 * (len(encoder.slots) - 1 - len(plan.arguments)))
         self._host_calls = {

@@ -18,7 +18,7 @@ class Holder:
         self.granted, self._done = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=holding, args=(claim, self._hold), daemon=True)
         self._thread.start()
-        while not any(queued is claim for queued in locks._queue.copy().values()):
+        while not any(queued is claim for queued, _ in locks._queue.copy().values()):
             self._thread.join(0.001)
 
     def _hold(self):

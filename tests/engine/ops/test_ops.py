@@ -3,7 +3,7 @@ import optree
 import pytest
 
 import rabbet
-from helpers import assert_close, check_gradients, weighted_sum
+from helpers import assert_close, check_gradients, exact, weighted_sum
 from op_cases import CASES
 from rabbet.core.primitive import PRIMITIVES, Primitive
 from rabbet.transforms.batching import vectorized_map
@@ -60,3 +60,10 @@ def test_every_primitive_has_a_case(monkeypatch):
             function = rabbet.grad(squared, range(len(inputs)))
         rabbet.jit(function).graph(*inputs)
     assert applied == set(PRIMITIVES)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_relu_under_a_negative_ceiling_gives_the_ceiling(dtype, executor):
+    x = np.array([-3, -0.5, 0, 2, np.nan], dtype)
+    function = rabbet.jit(lambda x: rabbet.nn.relu(x, ceiling=-1))
+    np.testing.assert_array_equal(function(exact(x)), np.minimum(np.maximum(x, 0), -1))

@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 
 import rabbet
 from helpers import in_a_thread, normal, run_python
+from rabbet.core.locks import Claim, holding
 from rabbet.core.state import Cell, snapshot, transaction
 from rabbet.numerics.linalg import qr
 from rabbet_kernels import reference
@@ -176,3 +178,16 @@ def test_a_value_read_while_a_request_binds_the_variable_never_changes():
             break
         assert seen[0].max() == v.max() - 1
     assert line > 2
+
+
+def test_memory_that_a_reader_replaces_lasts_until_running_calls_end():
+    v = rabbet.Variable(np.zeros((20, 30)))
+    v.assign(v.value[:, ::-1])  # Strided, so a program needs a copy.
+    memory = weakref.ref(v.value.array)
+
+    def running_call():
+        in_a_thread(rabbet.jit(lambda: v + 1, executor="c"))
+        return memory() is not None
+
+    assert holding(Claim.on([v._cell]), running_call)
+    assert memory() is None

@@ -79,9 +79,10 @@ def test_each_op_matches_numpy_or_is_refused_by_name(name):
         [Input(f"x{i}", x.shape, x.dtype.name) for i, x in enumerate(inputs)],
         lambda: ["y"] * count,
     )
+    refused = UNEXPORTABLE | {"bitcast", "sparse_conv_kernel_grad"}  # The last decomposes to one.
     is_wide = any(t in repr(graph) for t in ("complex", "uint64"))
     ops = {node.primitive.name for node in graph.nodes}
-    if is_wide or name == "assign" or ops & (UNEXPORTABLE | {"bitcast"}):
+    if is_wide or name == "assign" or ops & refused:
         with pytest.raises(ValueError, match=r"^\w+ cannot be exported to ONNX"):
             to_onnx(*arguments)
         return

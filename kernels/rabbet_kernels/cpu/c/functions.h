@@ -66,6 +66,14 @@ INLINE float32_v between(float32_v x, float low, float high) {
     return at_most(at_least(x, FLOAT(low)), FLOAT(high));
 }
 
+INLINE float32_v rectify_float32(float32_v x, float32_v top) {
+    return at_most(at_least(x, FLOAT(0)), top);
+}
+INLINE float64_v rectify_float64(float64_v x, float64_v top) {
+    x = select(float64, test(x < 0), constant(float64, 0), x);
+    return select(float64, test(x > top), top, x);
+}
+
 /* For reductions. Only two short instructions wait for `total`. */
 INLINE float32_v running_maximum(float32_v total, float32_v x) {
     return (float32_v)((int32_v)at_least(total, x) | (x != x));

@@ -51,6 +51,7 @@ template <class T> INLINE float rounded(float x) {
     return load(&stored);
 }
 
+template <class T> INLINE T rectify(T x, T top) { x = x < (T)0 ? (T)0 : x; return x > top ? top : x; }
 template <class T> INLINE T sigmoid(T x) { return (T)1 / ((T)1 + (T)exp(-x)); }
 
 #define INFINITE __uint_as_float(0x7f800000)
