@@ -1,11 +1,15 @@
 """Decides where eager ops run on a CPU, which is otherwise a matter of their size."""
 
 import contextlib
+import functools
 import math
 import os
 from unittest import mock
 
+from rabbet import selfcheck
+from rabbet.core.context import context
 from rabbet.runtime import devices, eager, eager_plans
+from rabbet.transforms import autodiff
 
 _USUAL = eager._WORTH_A_PLAN
 
@@ -34,3 +38,15 @@ def on_kernels(smallest=1):
 
 def as_usual():
     return on_kernels(_USUAL)
+
+
+def with_taped_gradients(executor=None):
+    """What `grad` differentiates runs as a layer's call would, in two programs."""
+    differentiate, device = autodiff.differentiate, devices.open_device(devices.choose(executor))
+
+    def taped(function, sources):
+        if context.frame is None and not context.tapes:
+            function = functools.partial(selfcheck.in_two_programs, device, function)
+        return differentiate(function, sources)
+
+    return mock.patch.object(autodiff, "differentiate", taped)

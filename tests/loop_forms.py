@@ -10,6 +10,7 @@ from unittest import mock
 
 import numpy as np
 
+from rabbet_kernels.common.device import Use
 from rabbet_kernels.cpu.device import CpuDevice
 from rabbet_kernels.cpu.launch import Launch
 from rabbet_kernels.ir.dtypes import COMPLEX, FLOATS, NAMES, NUMPY
@@ -34,9 +35,9 @@ def interpreted_calls():
     """Loops are interpreted, and the first call of each program that succeeds joins the list."""
     calls, load = [], CpuDevice.load
 
-    def load_recording(device, plan, **options):
-        program = load(device, plan, **options)
-        if not options.get("is_step", True):  # An eager op's loops are never compiled.
+    def load_recording(device, plan, use=Use.STEP, allocate=None):
+        program = load(device, plan, use, allocate)
+        if use is Use.OP:  # An eager op's loops are never compiled.
             return program
 
         def run(variables, inputs, *args, **kwargs):

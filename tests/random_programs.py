@@ -5,8 +5,8 @@
 A seed decides a program's kind and all else about it. The modules of tests/fuzzing/ describe the
 kinds. A run goes on past failures, crashes and hangs, lists their seeds, and then exits with 1.
 Each program runs with its loops interpreted, and again with them compiled, for the same bits.
-Chains of ops and single kernels run in three ways, which must all agree: on the NumPy reference, op
-by op on the C kernels, and compiled.
+Chains of ops and single kernels run in four ways, which must all agree: on the NumPy reference, op
+by op on the C kernels, compiled, and with each gradient in two programs, as for a direct call.
 With --sanitize, the C runs under GCC's AddressSanitizer and UBSan.
 """
 

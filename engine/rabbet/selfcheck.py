@@ -1,7 +1,8 @@
 """Compares every primitive and kernel of this machine's executor with the NumPy reference."""
 
 import functools
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
+from typing import Any
 
 import numpy as np
 import optree
@@ -11,6 +12,7 @@ from rabbet import nn
 from rabbet.compiler.passes.narrow.primitive import narrow_matmul
 from rabbet.core.context import context
 from rabbet.core.tensors import Tensor
+from rabbet.core.trace import tracing
 from rabbet.nn import resampling
 from rabbet.nn.convolution import sparse_conv_input_grad, sparse_conv_kernel_grad
 from rabbet.nn.windows import resolve_window
@@ -19,7 +21,9 @@ from rabbet.ops import collectives, creation, elementwise, fourier, hashing
 from rabbet.runtime import devices
 from rabbet.runtime.probes import Probe, largest_error, prepare
 from rabbet.runtime.proving import FAST_PATHS
+from rabbet.runtime.taped import TapedFunction
 from rabbet.transforms.remat import remat
+from rabbet_kernels.common.device import Device
 from rabbet_kernels.ir.narrow import DEPTH, Coding
 
 
@@ -311,12 +315,24 @@ PROBES = {
 }
 # Between them, these have each kind of C that is generated.
 LOOP_PROBES = "functions", "arithmetic", "integers", "shapes", "reductions", "epilogues"
+_TAPED_PROBES = "attention", "norms, losses and RNNs"
+
+
+def in_two_programs(device: Device, function: Callable[..., Any], *args: Any) -> Any:
+    """Under a tape, call `function` as a layer is called: compiled, and its gradient apart."""
+    with tracing() as trace:
+        leaves, structure = optree.tree_flatten(function(*args))
+        outputs = [rb.tensor(y) for y in leaves]
+    inputs = trace.capture([*outputs, *trace.written.values()])
+    results = TapedFunction(trace.whole(inputs, outputs), device)(inputs)
+    assert results is not None
+    return structure.unflatten(results)
 
 
 def run(executor: str, names: Container[str] | None = None) -> Iterator[tuple[str, float, bool]]:
     """For each probe: its name, its largest error, and whether that is small enough."""
-    gpu = devices.choose(executor).gpu
-    use_tf32 = gpu is not None and gpu.card.use_tf32
+    chosen = devices.choose(executor)
+    use_tf32 = chosen.gpu is not None and chosen.gpu.card.use_tf32
     for name, probe in PROBES.items():
         if names is not None and name not in names:
             continue
@@ -325,6 +341,9 @@ def run(executor: str, names: Container[str] | None = None) -> Iterator[tuple[st
             expected = optree.tree_leaves(function(*inputs))
         compiled = rb.jit(function, executor=executor)
         # On a GPU the first call runs directly, and the second from a captured graph.
-        results = [optree.tree_leaves(compiled(*inputs)) for _ in range(2)]
-        error = max(largest_error(actual, expected) for actual in results)
+        results = [compiled(*inputs) for _ in range(2)]
+        if name in _TAPED_PROBES and executor != "numpy":
+            taped = functools.partial(in_two_programs, devices.open_device(chosen), probe.function)
+            results.append(prepare(probe._replace(function=taped))[0](*inputs))
+        error = max(largest_error(optree.tree_leaves(actual), expected) for actual in results)
         yield name, error, error <= probe.tolerance(use_tf32)

@@ -6,6 +6,7 @@ import functools
 import numpy as np
 import optree
 
+import eager_paths
 import rabbet as rb
 from fuzzing import harness
 from fuzzing.common import assert_equal, pulled_back, signs, tensors
@@ -191,6 +192,10 @@ def check(dice, executor="c", dtype="float32"):
         actual = _with_one_kind_of_fault(
             rb.jit(program, executor=executor)(rb.tensor(shift), *inputs)
         )
+    if trains and dice.number % 2:
+        with eager_paths.with_taped_gradients(executor), np.errstate(all="ignore"):
+            actual += _with_one_kind_of_fault(program(rb.tensor(shift), *inputs))
+        expected *= 2
     for i, (a, b) in enumerate(zip(actual, expected, strict=True)):
         assert_equal(np.isnan(a), np.isnan(b), f"what is not finite in result {i}")
         assert_equal(np.nan_to_num(a), np.nan_to_num(b), f"result {i}", slack=_SLACK[dtype])

@@ -53,16 +53,19 @@ def assert_each_pair_equal(outcomes, **slack):
         assert_equal(actual, expected, f"{second} against {first}", **slack)
 
 
-def in_three_ways(run, program, executor=None):
-    """`run(program)` on the reference, op by op on the C kernels, and compiled."""
+def in_each_way(run, program, executor=None):
+    """`run(program)` on the reference, op by op on the C kernels, compiled, and with each
+    gradient in two programs."""
     with eager_paths.on_kernels():
         eager = optree.tree_map(np.asarray, run(program))
     compiled = run(rb.jit(program, executor=executor))
-    return {"reference": run(program), "eager": eager, "compiled": compiled}
+    with eager_paths.with_taped_gradients(executor):
+        taped = run(program)
+    return {"reference": run(program), "eager": eager, "compiled": compiled, "taped": taped}
 
 
-def assert_three_agree(program, arguments, **slack):
-    assert_each_pair_equal(in_three_ways(lambda form: form(*arguments), program), **slack)
+def assert_all_agree(program, arguments, **slack):
+    assert_each_pair_equal(in_each_way(lambda form: form(*arguments), program), **slack)
 
 
 def pulled_back(function, upstream):

@@ -4,6 +4,7 @@ import keras
 import numpy as np
 from keras import layers
 
+import rabbet
 from call_paths import both_ways, observe
 from fuzzing.common import Dice
 from helpers import assert_close
@@ -61,6 +62,14 @@ def _edit(dice, model):
         (weight := dice.choice(layer.trainable_weights)).assign(weight * 0.5)
 
 
+def _with_gradients(model, ids, training):
+    def loss(_):
+        seen = observe(model, ids, training=training)
+        return keras.ops.mean(keras.ops.sin(seen[0])) + sum(seen[2][: ids.shape[1] % 3]), seen
+
+    return rabbet.grad(loss, has_aux=True)(model.trainable_weights)
+
+
 def _script(dice):
     first = layers.Embedding(5, _WIDTH, "random_normal", mask_zero=dice.chance(0.5))
     rest = [_new_layer(dice, 2) for _ in range(dice.randint(1, 3))]
@@ -70,7 +79,8 @@ def _script(dice):
     for i in range(12):
         shape, training = signatures[i >= 6 and dice.chance(0.5)]
         ids = dice.ids(shape, 5) + np.eye(1, shape[1], dtype="int32")  # No row is all masked.
-        seen.append(observe(model, np.minimum(ids, 4), training=training))
+        call = _with_gradients if dice.number % 2 else observe
+        seen.append(call(model, np.minimum(ids, 4), training=training))
         if i >= 6 and dice.chance(0.4):
             _edit(dice, model)
     return seen

@@ -3,7 +3,7 @@
 import math
 
 import rabbet as rb
-from fuzzing.common import assert_three_agree, pulled_back, signs, tensors
+from fuzzing.common import assert_all_agree, pulled_back, signs, tensors
 from fuzzing.operands import disguised
 from rabbet import nn
 
@@ -87,4 +87,4 @@ def check(dice):
     # Sums over a larger result would not be exact.
     with_gradients = math.prod(shape) < 4000 and dice.chance(0.3)
     program = pulled_back(forward, signs(dice)) if with_gradients else forward
-    assert_three_agree(program, tensors(*arrays), slack=1e-6)
+    assert_all_agree(program, tensors(*arrays), slack=1e-6)

@@ -6,7 +6,7 @@ All values are small integers, so eager and compiled agree exactly, and their gr
 import numpy as np
 
 import rabbet as rb
-from fuzzing.common import assert_each_pair_equal, in_three_ways
+from fuzzing.common import assert_each_pair_equal, in_each_way
 from rabbet import nn
 from rabbet_kernels.ir.dtypes import NUMPY
 
@@ -146,6 +146,6 @@ def check(dice, length=None, executor=None):
         first, second = (run(rb.tensor(x), state) for _ in range(2))
         return [*first[0], *second[0]], [*first[1], *second[1], *state]
 
-    outcomes = in_three_ways(twice, program, executor)
+    outcomes = in_each_way(twice, program, executor)
     assert_each_pair_equal({way: results for way, (_, results) in outcomes.items()})
     assert_each_pair_equal({way: grads for way, (grads, _) in outcomes.items()}, slack=1e-4)

@@ -14,8 +14,10 @@ from rabbet.compiler import pipeline, preparation, recomputation, slicing
 from rabbet.compiler.passes import sparse_gradients, sparse_rows
 from rabbet.runtime import devices
 from rabbet.transforms.control import while_gradient
+from rabbet_kernels.common.device import Use
 from rabbet_kernels.common.workspaces import WorkspacePool
 from rabbet_kernels.cpu import (
+    arrays,
     contraction,
     depthwise,
     few_columns,
@@ -122,15 +124,14 @@ def buffers_apart():
 
     load = CpuDevice.load
 
-    def load_apart(device, plan, **options):
-        options.pop("allocate", None)  # Nor does it see one within a slab.
+    def load_apart(device, plan, use=Use.STEP, allocate=None):
         arguments = set(plan.arguments)
         for step in plan.all_steps():
             for buffer, _ in (view.buffer.resolve() for view in (*step.reads, *step.writes)):
                 is_placed = buffer in arguments or isinstance(buffer, Cursor)
                 if buffer.constant is None and not is_placed:
                     buffer.constant = np.full(buffer.nbytes, 255, "uint8")
-        return load(device, plan, **options)
+        return load(device, plan, use, arrays.allocate)  # Nor does it see one within a slab.
 
     with (
         mock.patch.object(pipeline, "lay_out", lambda plan: plan),
@@ -159,8 +160,8 @@ def counting_launches():
     """For each hand-written kernel, how many of the plans that are loaded launch it."""
     counts, load = collections.Counter(), CpuDevice.load
 
-    def counted(device, plan, **options):
-        loaded = load(device, plan, **options)
+    def counted(device, plan, *options):
+        loaded = load(device, plan, *options)
         counts.update(set(_sure_launches(plan.steps)))
         return loaded
 

@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 import rabbet as rb
-from fuzzing.common import assert_three_agree, pulled_back, signs, tensors
+from fuzzing.common import assert_all_agree, pulled_back, signs, tensors
 from fuzzing.operands import disguised
 from rabbet import nn
 from rabbet.nn.convolution import sparse_conv_input_grad, sparse_conv_kernel_grad
@@ -134,7 +134,7 @@ def _with_extremes(dice, x):
 
 def _check_random_bits(dice):
     key, count = dice.ids(2, 1 << 31).astype("uint32"), dice.randint(1, 300)
-    assert_three_agree(random.bits, [rb.tensor(key), (count,)])
+    assert_all_agree(random.bits, [rb.tensor(key), (count,)])
 
 
 def check_sparse_gradients(dice, dtypes=("float32", "float64")):
@@ -153,7 +153,7 @@ def check_sparse_gradients(dice, dtypes=("float32", "float64")):
         dx = sparse_conv_input_grad(grad, kernel, **params)
         return dx, sparse_conv_kernel_grad(x, grad, **params)
 
-    assert_three_agree(program, tensors(x, kernel, grad))
+    assert_all_agree(program, tensors(x, kernel, grad))
 
 
 WINDOWS = [_convolution, _pooling, _depthwise_strips, _padded, _pooled_convolution]
@@ -183,7 +183,7 @@ def check_op(dice, kinds=(*_USUAL, *_USUAL, _pooled_convolution)):
     is_ambiguous = getattr(op, "func", op) is nn.conv_transpose and not np.isfinite(arrays[0]).all()
     has_gradient = dice.chance(0.7) and not is_ambiguous
     program = pulled_back(forward, signs(dice)) if has_gradient else forward
-    assert_three_agree(program, tensors(*arrays), each=1e-5)
+    assert_all_agree(program, tensors(*arrays), each=1e-5)
 
 
 def check(dice):

@@ -7,7 +7,7 @@ import numpy as np
 
 import rabbet as rb
 from fuzzing import attention, kernels
-from fuzzing.common import assert_equal, assert_three_agree, pulled_back, signs, tensors
+from fuzzing.common import assert_all_agree, assert_equal, pulled_back, signs, tensors
 from fuzzing.operands import disguised
 from rabbet.compiler.passes.narrow.primitive import narrow_matmul
 from rabbet_kernels.ir.dtypes import HALVES, NUMPY
@@ -134,7 +134,7 @@ def check_halves(dice):
     def on_views(*arrays):
         return program(*(view(x) for view, x in zip(views, arrays)))
 
-    assert_three_agree(on_views, tensors(*arrays))
+    assert_all_agree(on_views, tensors(*arrays))
 
 
 def check(dice):

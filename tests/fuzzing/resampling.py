@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fuzzing.common import assert_three_agree, tensors
+from fuzzing.common import assert_all_agree, tensors
 from fuzzing.operands import disguised
 from rabbet.nn import resampling
 
@@ -38,4 +38,4 @@ def check(dice):
     def program(x, *others):
         return op(view(x), *others)
 
-    assert_three_agree(program, tensors(x, *others), slack=slack)
+    assert_all_agree(program, tensors(x, *others), slack=slack)

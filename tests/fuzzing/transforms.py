@@ -6,6 +6,7 @@ A piece of a program maps a matrix to one of the same shape.
 
 from typing import Any, NamedTuple
 
+import eager_paths
 import rabbet as rb
 from fuzzing.common import assert_equal, tensors
 from fuzzing.control import Plain, Transformed
@@ -136,3 +137,5 @@ def check(dice):
     compiled, expected = run(Transformed, rb.jit), run(Plain)
     assert_equal(run(Transformed), expected, "eager", slack=1e-9)
     assert_equal(compiled, expected, "compiled", slack=1e-9)
+    with eager_paths.with_taped_gradients():
+        assert_equal(run(Transformed), expected, "taped", slack=1e-9)

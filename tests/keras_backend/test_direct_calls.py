@@ -18,47 +18,27 @@ from keras import layers, ops
 
 import keras_models
 import rabbet
-from call_paths import both_ways, compiling, observe
+from call_paths import (
+    IDS,
+    Own,
+    Penalty,
+    X,
+    check,
+    compiling,
+    mlp,
+    observe,
+    patch,
+    spying,
+    stack,
+    subclass,
+    thrice,
+)
 from helpers import BARE, assert_close, in_a_thread, normal, run_python
 from keras_rabbet.src.base import call_programs, direct_calls
 from rabbet.guards import cache
 from rabbet.runtime import devices
 
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .* mask")
-
-X = normal(3, 4)
-IDS = np.array([[1, 2, 0], [3, 0, 0]], "int32")
-
-
-def check(script, runs, tolerance=1e-5):
-    actual, expected, count = both_ways(script)
-    assert_close(actual, expected, tolerance)
-    assert count == runs
-
-
-def thrice(model, *args, **kwargs):
-    return [observe(model, *args, **kwargs) for _ in range(3)]
-
-
-def stack(*parts, shape=(4,), **options):
-    return keras.Sequential([keras.Input(shape, **options), *parts])
-
-
-def mlp():
-    hidden = layers.Dense(8, "tanh"), layers.BatchNormalization(), layers.Dropout(0.5)
-    return stack(*hidden, layers.Dense(2))
-
-
-class Own(keras.Model):
-    def __init__(self, *blocks):
-        super().__init__()
-        self.blocks, self.between = blocks, lambda: None
-
-    def call(self, x):
-        for block in self.blocks:
-            x = block(x)
-            self.between()
-        return x
 
 
 @pytest.fixture
@@ -274,31 +254,6 @@ def test_a_bad_id_gives_the_same_error_and_state(bad, own):
     assert errors[0] == errors[1]
 
 
-def spying(calls, function):
-    @functools.wraps(function)
-    def spy(*args, **kwargs):
-        calls.append(1)
-        return function(*args, **kwargs)
-
-    return spy
-
-
-def subclass(layer, name, calls):
-    layer.__class__ = type("Sub", (type(layer),), {name: spying(calls, getattr(type(layer), name))})
-
-
-class Penalty(keras.regularizers.Regularizer):
-    def __init__(self, calls, function=ops.sum):
-        self.function = spying(calls, function)
-
-    def __call__(self, x):
-        return self.function(x)
-
-
-def patch(owner, name, calls, setter=setattr):
-    setter(owner, name, spying(calls, getattr(owner, name)))
-
-
 # Each is given a Dense layer, an attention layer, a list of calls and `monkeypatch.setattr`.
 HOOKS = {
     "an activation": lambda dense, _, calls, __: patch(dense, "activation", calls),
@@ -446,12 +401,12 @@ def test_a_block_follows_the_precision_around_it():
     check(script, runs=6, tolerance=1e-2)
 
 
-def test_gradients_and_stateless_calls_see_every_op():
+def test_compiled_functions_and_stateless_calls_see_every_op():
     def script():
         warm = thrice(model := mlp(), X)
         weights, state = model.trainable_weights, model.non_trainable_variables
-        gradient = rabbet.grad(lambda _, x: ops.sum(model(x) ** 2), (0, 1))
-        results = [f(weights, X) for f in (gradient, rabbet.jit(gradient)) * 2]
+        gradient = rabbet.jit(rabbet.grad(lambda _, x: ops.sum(model(x) ** 2), (0, 1)))
+        results = [gradient(weights, X) for _ in range(2)]
         for scale in range(3):
             results.append(model.stateless_call([w * scale for w in weights], state, X))
             with keras.StatelessScope([(weights[0], weights[0] * scale)]):
@@ -459,78 +414,6 @@ def test_gradients_and_stateless_calls_see_every_op():
         return warm, results
 
     check(script, runs=2)
-
-
-def descend(optimizer, model, steps=4):
-    weights, seen = model.trainable_weights, []
-    for _ in range(steps):
-        gradients = rabbet.grad(lambda _: ops.sum(model(X) ** 2))(weights)
-        optimizer.apply_gradients(zip(gradients, weights))
-        seen.append((model.get_weights(), [np.array(x) for x in optimizer.variables]))
-    return seen
-
-
-SCHEDULE = keras.optimizers.schedules.ExponentialDecay(0.1, 2, 0.5)
-OPTIMIZERS = {
-    "adamw": lambda: keras.optimizers.AdamW(SCHEDULE, weight_decay=0.5, global_clipnorm=1.0),
-    "ema": lambda: keras.optimizers.SGD(0.01, 0.5, use_ema=True, ema_overwrite_frequency=3),
-    "accumulation": lambda: keras.optimizers.RMSprop(0.1, gradient_accumulation_steps=2),
-    "loss scaling": lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(10.0)),
-}
-
-
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_the_update_of_a_hand_written_loop_is_compiled(name):
-    def script():
-        return descend(OPTIMIZERS[name](), stack(layers.Dense(2, kernel_constraint="unit_norm")))
-
-    check(script, runs=3)
-
-
-def test_an_update_follows_its_settings_and_its_variables():
-    def script():
-        optimizer, models = keras.optimizers.SGD(0.01), [stack(layers.Dense(2)) for _ in range(2)]
-        optimizer.build([weight for model in models for weight in model.weights])
-        seen = [descend(optimizer, model, 2) for model in models]
-        optimizer.learning_rate = 0.02
-        seen.append(descend(optimizer, models[0], 1))
-        optimizer.clipvalue = 0.1
-        seen.append(descend(optimizer, models[0], 2))
-        with pytest.raises(ValueError, match="Unknown variable"):
-            descend(optimizer, stack(layers.Dense(2)))
-        return seen
-
-    check(script, runs=4)
-
-
-# Each is given an optimizer, a weight, a list of calls and `monkeypatch.setattr`.
-UPDATE_HOOKS = {
-    "a constraint": lambda _, weight, calls, __: setattr(
-        weight, "_constraint", Penalty(calls, abs)
-    ),
-    "a subclass": lambda sgd, _, calls, __: subclass(sgd, "_clip_gradients", calls),
-    "a private method": lambda sgd, _, calls, __: patch(sgd, "_clip_gradients", calls),
-    "the class": lambda sgd, _, calls, by: patch(type(sgd), "update_step", calls, by),
-    "a rate": lambda sgd, _, calls, __: setattr(sgd, "learning_rate", spying(calls, lambda: 0.1)),
-}
-
-
-@pytest.mark.parametrize("hook", UPDATE_HOOKS)
-def test_the_users_code_runs_in_each_update(hook):
-    def script():
-        optimizer, model, calls = (
-            keras.optimizers.SGD(0.01),
-            stack(layers.Dense(2, use_bias=False)),
-            [],
-        )
-        descend(optimizer, model, 2)
-        with pytest.MonkeyPatch.context() as patcher:
-            UPDATE_HOOKS[hook](optimizer, model.weights[0], calls, patcher.setattr)
-            seen = descend(optimizer, model)
-        assert len(calls) >= 4
-        return seen, len(calls)
-
-    check(script, runs=1)
 
 
 def test_calibration_sees_every_batch():

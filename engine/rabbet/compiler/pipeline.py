@@ -55,6 +55,12 @@ def compile_graph(
     return finish_plan(draft, updates, device, observe)
 
 
+def compile_rewritten(graph: Graph, device: Device) -> Plan:
+    """For a part of what `rewrite_graph` gave, which has no variables."""
+    graph = _reporter(None)("cut", graph, verify_graph)
+    return finish_plan(_scheduled(graph, 0, 0, device, None), 0, device)
+
+
 def _reporter(observe: Observer | None) -> Callable[..., Any]:
     """The verifier would pin every symbol, so it sees only the plans that are made from them."""
     is_verifying = os.environ.get("RABBET_VERIFY") == "1" and context.recording is None
@@ -80,6 +86,13 @@ def draft_plan(
     done = _reporter(observe)
     graph = done("trace", graph, verify_graph)
     graph = done("rewrite", rewrite_graph(graph, updates, device), verify_graph)
+    return _scheduled(graph, variables, updates, device, observe)
+
+
+def _scheduled(
+    graph: Graph, variables: int, updates: int, device: Device, observe: Observer | None
+) -> Plan:
+    done = _reporter(observe)
     plan: Plan = done("schedule", schedule(graph, variables, updates, device), *_OF_STEPS)
     plan = done("inline", inline_cheap_arrays(plan, device), *_OF_STEPS)
     plan = done("recompute", recompute_cheap_arrays(plan, device), *_OF_STEPS)

@@ -60,7 +60,8 @@ class Primitive:
 
     `gradients` has a rule for each leading input, or None where the op is flat in that input.
     An op whose gradients are best found together has `pullback` instead, called as
-    `pullback(wanted, output_gradients, outputs, inputs, **params)`.
+    `pullback(wanted, output_gradients, outputs, inputs, **params)`. An output that no gradient has
+    reached gives it zeros, or None if it `takes_missing`.
 
     `batching` gives the outputs of a `Batch`, all mapped, or None if it cannot. An op needs none if
     it `is_stacked`: one more leading axis on every input gives one more on every output.
@@ -77,6 +78,7 @@ class Primitive:
     shape: Callable[..., Spec | list[Spec]]
     gradients: Sequence[GradientRule | None] = ()
     pullback: Callable[..., Gradients] | None = None
+    takes_missing: bool = False
     can_raise: bool = False
     is_stacked: bool = False
     batching: Callable[[Batch], Sequence[Tensor] | None] | None = None
@@ -156,7 +158,7 @@ class Primitive:
     def pull_back(
         self,
         wanted: Sequence[bool],
-        grads: Sequence[Tensor],
+        grads: Gradients,
         outputs: Sequence[Tensor],
         inputs: Sequence[Tensor],
         params: Params,
@@ -238,7 +240,7 @@ class Collective(Primitive):
 
 
 class Internal(Primitive):
-    """Only the compiler applies it, after all transforms, for a device that has its kernel."""
+    """The compiler applies it after all transforms, or the runtime puts it on a tape."""
 
     def __post_init__(self) -> None:
         """It stays out of `PRIMITIVES`, since no transform, export or eager run meets it."""

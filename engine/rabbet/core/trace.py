@@ -143,13 +143,18 @@ class Trace(Frame):
         values = (tuple(map(self.value_of, tensors)) for tensors in (inputs, outputs))
         return Graph(next(values), tuple(self.nodes), next(values))
 
-    def finish(self, arguments: Sequence[Tensor], results: Sequence[Tensor]) -> Traced:
-        """The whole function, with the variables that it uses."""
+    def whole(self, arguments: Sequence[Tensor], results: Sequence[Tensor]) -> Traced:
+        """The function, with the variables that it uses."""
         cells = tuple({**self.written, **self.initial})
         graph = self.graph(
             [*map(self.first_read, cells), *arguments], [*self.written.values(), *results]
         )
-        return Traced(simplify(graph), cells, len(self.written))
+        return Traced(graph, cells, len(self.written))
+
+    def finish(self, arguments: Sequence[Tensor], results: Sequence[Tensor]) -> Traced:
+        """`whole`, simplified. It can no longer be differentiated."""
+        traced = self.whole(arguments, results)
+        return traced._replace(graph=simplify(traced.graph))
 
 
 def current_trace() -> Trace | None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from rabbet.core.state import Cell
 from rabbet.core.tensors import Tensor
-from rabbet_kernels.common.device import Device
+from rabbet_kernels.common.device import Device, Use
 from rabbet_kernels.common.program import Addresses
 from rabbet_kernels.ir.plan import Plan
 
@@ -74,7 +74,7 @@ class _Prepared:
     """The results of one of a plan's preparations, kept in cells of their own."""
 
     def __init__(self, plan: Plan, sources: Sequence[Cell], device: Device) -> None:
-        self._program = device.load_preparation(plan)
+        self._program = device.load(plan, Use.PREPARATION)
         self._binding = Binding(plan, sources, 0, device)
         self._versions: list[int] | None = None
         self.sources = sources

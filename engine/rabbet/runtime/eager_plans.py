@@ -11,7 +11,7 @@ from rabbet.core.primitive import Internal, Movement, Primitive
 from rabbet.core.spec import Spec, Value
 from rabbet.core.tensors import Tensor
 from rabbet.runtime.proving import compile_proven
-from rabbet_kernels.common.device import Device
+from rabbet_kernels.common.device import Device, Use
 from rabbet_kernels.common.program import NO_VARIABLES, Program, Storage
 from rabbet_kernels.ir.dtypes import NAMES, Array, Shape
 from rabbet_kernels.ir.memory import Buffer, View
@@ -77,7 +77,7 @@ def _program(
         nodes.append(Node(op.primitive, operands, dict(op.params), results, layer=""))
         values += results
     graph = Graph(tuple(inputs), tuple(nodes), tuple(values[i] for i in wanted))
-    return device.load(compile_proven(graph, 0, 0, device), is_step=False)
+    return device.load(compile_proven(graph, 0, 0, device), Use.OP)
 
 
 def run_ops(

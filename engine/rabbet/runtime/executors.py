@@ -15,7 +15,7 @@ from rabbet.runtime.bindings import Binding
 from rabbet.runtime.blueprints import Draft
 from rabbet.runtime.proving import compile_proven
 from rabbet.runtime.stopwatch import active_stopwatch
-from rabbet_kernels.common.device import Device
+from rabbet_kernels.common.device import Device, Use
 from rabbet_kernels.common.program import Storage, on_host
 from rabbet_kernels.errors import DeviceError
 from rabbet_kernels.ir.plan import KernelStep, Plan
@@ -43,9 +43,9 @@ class _NumpyRunner:
 
 class _DeviceRunner:
     def __init__(
-        self, plan: Plan, cells: Sequence[Cell], written: int, device: Device, is_step: bool = True
+        self, plan: Plan, cells: Sequence[Cell], written: int, device: Device, use: Use = Use.STEP
     ) -> None:
-        self._plan, self._program = plan, device.load(plan, is_step=is_step)
+        self._plan, self._program = plan, device.load(plan, use)
         self._binding = Binding(plan, cells, written, device)
         self._written, self.cells = cells[:written], self._binding.cells
         # Such a call is made again eagerly, so its error cannot come late.
@@ -66,14 +66,12 @@ class _DeviceRunner:
         return self._program.run(addresses, arrays, self._may_outgrow or not context.runs_ahead)
 
 
-def _runner(
-    traced: Traced, executor: devices.Executor, is_step: bool
-) -> _DeviceRunner | _NumpyRunner:
+def _runner(traced: Traced, executor: devices.Executor, use: Use) -> _DeviceRunner | _NumpyRunner:
     if executor.name != "numpy":
         try:
             (graph, cells, written), device = traced, devices.open_device(executor)
             plan = compile_proven(graph, len(cells), written, device)
-            return _DeviceRunner(plan, cells, written, device, is_step)
+            return _DeviceRunner(plan, cells, written, device, use)
         except DeviceError as error:
             if executor.is_forced or executor.gpu:
                 raise
@@ -85,9 +83,8 @@ def _under_claim(runner: _DeviceRunner | _NumpyRunner, written: Sequence[Cell]) 
     return functools.partial(holding, Claim.on(runner.cells, written), runner.run)
 
 
-def make_runner(traced: Traced, executor: devices.Executor, *, is_step: bool = True) -> Runner:
-    """`is_step` is as `Device.load` has it."""
-    return _under_claim(_runner(traced, executor, is_step), traced.cells[: traced.written])
+def make_runner(traced: Traced, executor: devices.Executor, use: Use = Use.STEP) -> Runner:
+    return _under_claim(_runner(traced, executor, use), traced.cells[: traced.written])
 
 
 def runner_from_draft(draft: Draft) -> Runner:

@@ -7,6 +7,7 @@ a small function runs with it and without it, and the two must agree.
 import importlib
 import pkgutil
 import warnings
+from collections.abc import Callable
 
 import optree
 
@@ -17,7 +18,7 @@ from rabbet.core.tensors import Tensor
 from rabbet.core.trace import tracing
 from rabbet.runtime import trials
 from rabbet.runtime.probes import Probe, largest_error, prepare
-from rabbet_kernels.common.device import Device
+from rabbet_kernels.common.device import Device, Use
 from rabbet_kernels.common.program import NO_VARIABLES
 from rabbet_kernels.cuda.device import CudaDevice
 from rabbet_kernels.ir.plan import Plan, Trial
@@ -48,7 +49,7 @@ def _fault(trial: Trial, device: CudaDevice) -> str | None:
     graph, inputs = _traced(probe)
 
     def run(plan: Plan) -> list[Tensor]:
-        results = device.load(plan, is_step=False).run(NO_VARIABLES, [x.array for x in inputs])
+        results = device.load(plan, Use.OP).run(NO_VARIABLES, [x.array for x in inputs])
         return [Tensor.holding(x.to_host()) for x in results]
 
     expected = run(compile_graph(graph, 0, 0, device.without(FAST_PATHS)))
@@ -81,8 +82,15 @@ def _passes(trial: Trial, device: CudaDevice) -> bool:
     return True
 
 
+def proven(make_plans: Callable[[], list[Plan]], device: Device) -> list[Plan]:
+    """The plans are made again for as long as a trial rules out one of their fast paths."""
+    plans = make_plans()
+    while isinstance(device, CudaDevice) and not all(
+        _passes(trial, device) for plan in plans for trial in _trials(plan)
+    ):
+        plans = make_plans()
+    return plans
+
+
 def compile_proven(graph: Graph, variables: int, updates: int, device: Device) -> Plan:
-    plan = compile_graph(graph, variables, updates, device)
-    while isinstance(device, CudaDevice) and not all(_passes(t, device) for t in _trials(plan)):
-        plan = compile_graph(graph, variables, updates, device)
-    return plan
+    return proven(lambda: [compile_graph(graph, variables, updates, device)], device)[0]

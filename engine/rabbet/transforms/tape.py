@@ -75,7 +75,8 @@ class Tape:
                     self._skip(entry)
                 elif not grads.pass_patches(primitive, inputs, params, outputs[0]):
                     wanted = [x in self.tracked for x in inputs]
-                    upstream = [grads.pop(x) for x in outputs]
+                    needs_all = not primitive.takes_missing
+                    upstream = [grads.pop(x) if needs_all or x in grads else None for x in outputs]
                     found = primitive.pull_back(wanted, upstream, outputs, inputs, params)
                     accumulate(zip(inputs, found))
         return grads

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, TypeAlias
@@ -21,6 +22,15 @@ Expansion: TypeAlias = Callable[[Call], list[Step]]
 # For each primitive that has a kernel: the dtypes that its first input may have, and the function
 # that turns a call into launches.
 Kernels: TypeAlias = dict[str, tuple[Collection[str], Expansion]]
+
+
+class Use(enum.Enum):
+    """What a plan is loaded for."""
+
+    STEP = enum.auto()  # It runs many times on the same state.
+    PART = enum.auto()  # It runs many times between eager ops, on operands that are always new.
+    OP = enum.auto()  # It is one eager op, or as brief.
+    PREPARATION = enum.auto()  # Its results are kept, and read as weights are.
 
 
 class Device(ABC):
@@ -55,13 +65,8 @@ class Device(ABC):
     def expand_loop(self, loop: Loop) -> list[Step]: ...
 
     @abstractmethod
-    def load(self, plan: Plan, *, is_step: bool = True) -> Program:
-        """Compile the kernels of `plan`, or raise `DeviceError`. A step will run many times on
-        the same state; any other plan is one eager op."""
-
-    def load_preparation(self, plan: Plan) -> Program:
-        """For a plan whose results are kept, and read as weights are."""
-        return self.load(plan)
+    def load(self, plan: Plan, use: Use = Use.STEP) -> Program:
+        """Compile the kernels of `plan`, or raise `DeviceError`."""
 
     def can_fuse(self, op: str, dtypes: Sequence[str]) -> bool:
         """Whether a `Loop` may hold `op`, given the dtypes of its inputs and its output."""

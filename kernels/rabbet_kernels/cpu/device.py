@@ -5,7 +5,7 @@ import platform
 
 import numpy as np
 
-from rabbet_kernels.common.device import Device
+from rabbet_kernels.common.device import Device, Use
 from rabbet_kernels.common.program import Program, Storage, on_host
 from rabbet_kernels.common.workspaces import WorkspacePool
 from rabbet_kernels.cpu import arrays, attention, interpreter, narrow, program
@@ -86,22 +86,23 @@ class CpuDevice(Device):
     def join_launches(self, steps: list[Step]) -> list[Step]:
         return chain_launches(self.target, steps)
 
-    def load_preparation(self, plan: Plan) -> Program:
-        return self.load(plan, allocate=self._slabs.allocate)
+    def _allocator(self, use: Use) -> arrays.Allocate:
+        if use is Use.STEP:
+            return arrays.allocate
+        return self._slabs.allocate if use is Use.PREPARATION else self._recycler.allocate
 
     def load(
-        self, plan: Plan, *, is_step: bool = True, allocate: arrays.Allocate | None = None
+        self, plan: Plan, use: Use = Use.STEP, allocate: arrays.Allocate | None = None
     ) -> Program:
-        is_preparation = allocate is not None
-        allocate = allocate or (arrays.allocate if is_step else self._recycler.allocate)
+        allocate = allocate or self._allocator(use)
         launches = [step for step in plan.all_steps() if isinstance(step, Launch)]
         called = {kernel: kernel for launch in launches for kernel in launch.kernels}
         # With no prebuilt library, the compiler is waited for anyway, and loops take it less time.
-        form, background = wanted_form() if is_step else "interpreted", None
+        form, background = "interpreted" if use is Use.OP else wanted_form(), None
         if form == "interpreted" or self.supply.prebuilt:
             called |= interpreter.stand_ins(self.target, launches)
             background = None if form == "interpreted" else self._background
-        if background and not is_preparation:
+        if background and use is not Use.PREPARATION:
             background.note_new_plan()
         addresses = self.supply.functions(dict.fromkeys(called.values()))
         functions = {kernel: addresses[stand_in] for kernel, stand_in in called.items()}

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from rabbet_kernels.common.device import Device
+from rabbet_kernels.common.device import Device, Use
 from rabbet_kernels.common.program import NO_VARIABLES, Storage, on_host
 from rabbet_kernels.common.workspaces import WorkspacePool
 from rabbet_kernels.cuda import (
@@ -90,7 +90,7 @@ class CudaDevice(Device):
         """CuPy imports even where it cannot compile, which must show before a model needs it."""
         source, target = View.fresh((3,), "int32"), View.fresh((3,), "float32")
         plan = Plan(self.specialize(Loop.copy(source, target)), [], [source], [target], Buffer(0))
-        (result,) = self.load(plan, is_step=False).run(NO_VARIABLES, [np.arange(3, dtype=np.int32)])
+        (result,) = self.load(plan, Use.OP).run(NO_VARIABLES, [np.arange(3, dtype=np.int32)])
         if on_host(result).tolist() != [0, 1, 2]:
             raise DeviceError("A kernel on the GPU gave a wrong result.")
 
@@ -154,9 +154,9 @@ class CudaDevice(Device):
     def expand_rows(self, rows: Rows) -> list[Step] | None:
         return expand_rows(rows, self.card)
 
-    def load(self, plan: Plan, *, is_step: bool = True) -> CudaProgram:
+    def load(self, plan: Plan, use: Use = Use.STEP) -> CudaProgram:
         with self._gpu.in_use() as driver:
             driver.compile([step.kernel for step in walk(plan.steps) if isinstance(step, Launch)])
-            if is_step and self._use_graphs:
+            if use is Use.STEP and self._use_graphs:
                 return CapturedProgram(plan, self._gpu, self.workspaces)
             return CudaProgram(plan, self._gpu, self.workspaces)

@@ -41,9 +41,9 @@ def spoil(monkeypatch, fast_path, change):
     def is_fast(step):
         return any(x.trial and x.trial.fast_path == fast_path for x in (step, *step.members))
 
-    def spoilt(device, plan, **options):
+    def spoilt(device, plan, *options):
         steps = [x for step in plan.steps for x in (change(step) if is_fast(step) else [step])]
-        return load(device, dataclasses.replace(plan, steps=steps), **options)
+        return load(device, dataclasses.replace(plan, steps=steps), *options)
 
     monkeypatch.setattr(CudaDevice, "load", spoilt)
 

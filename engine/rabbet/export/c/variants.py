@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rabbet.runtime import devices
+from rabbet_kernels.common.device import Use
 from rabbet_kernels.cpu import arrays
 from rabbet_kernels.cpu.launch import Launch
 from rabbet_kernels.cpu.library import target_macros
@@ -44,9 +45,7 @@ def state_values(variant: Variant, weights: Sequence[Array]) -> dict[Buffer, Arr
     values = {view.buffer: arrays.place(x) for view, x in zip(plan.state, weights)}
     for part in plan.preparations:
         steps = [_for_this_cpu(step, target, device.target) for step in part.steps]
-        program = device.load(
-            dataclasses.replace(part, steps=steps), is_step=False, allocate=_zeros
-        )
+        program = device.load(dataclasses.replace(part, steps=steps), Use.OP, _zeros)
         addresses = array.array("q", [device.address_of(values[v.buffer]) for v in part.state])
         for view, result in zip(part.results, program.run(addresses, [])):
             values[view.buffer] = np.asarray(result)

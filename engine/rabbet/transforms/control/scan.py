@@ -102,6 +102,21 @@ def _spread_rule(
     return spread(wanted, pullback(grads))
 
 
+def _apply(loop: Scan, inputs: Tensors, keep_residuals: bool) -> Tensors:
+    wanted = [is_tracked(x) for x in inputs]
+    if not (keep_residuals and any(wanted)):
+        return scan_primitive.bind(inputs, loop._asdict())
+    results, pullback = linearize(loop, inputs, wanted, scan_flat)
+    return with_gradient(results, inputs, functools.partial(_spread_rule, pullback, wanted))
+
+
+def apply_keeping_residuals(node: Node, inputs: Tensors) -> Tensors:
+    """For replaying a graph under a trace and its last tape: no gradient will run a scan again."""
+    if node.primitive is scan_primitive:
+        return _apply(Scan(**node.params), inputs, keep_residuals=True)
+    return node.apply(inputs)
+
+
 def scan_flat(
     iterate: Iterate,
     carry: Tensors,
@@ -124,13 +139,7 @@ def scan_flat(
     trimmed = Graph(graph.inputs, graph.nodes, (*graph.outputs[:carried], *fresh))
     loop = Scan((trimmed,), carried, len(sequences), length, reverse)
     inputs = [*body.carry, *sequences, *body.fixed]
-    wanted = [is_tracked(x) for x in inputs]
-    if keep_residuals and any(wanted):
-        results, pullback = linearize(loop, inputs, wanted, scan_flat)
-        results = with_gradient(results, inputs, functools.partial(_spread_rule, pullback, wanted))
-    else:
-        results = scan_primitive.bind(inputs, loop._asdict())
-    carry, outputs = body.finish(results)
+    carry, outputs = body.finish(_apply(loop, inputs, keep_residuals))
     stacks.update(zip(fresh, outputs))
     return carry, [stacks[y] for y in graph.outputs[carried:]]
 

@@ -1,4 +1,4 @@
-"""Decides which calls of a layer or an optimizer, outside any step or tape, are compiled."""
+"""Decides which calls of a layer or an optimizer, outside any step, are compiled."""
 
 from __future__ import annotations
 
@@ -63,10 +63,12 @@ def forget(layer: Any) -> None:
 
 
 def _may_compile() -> bool:
-    """Not while something has to see each op, or each layer."""
-    if context.frame is not None or context.tapes or layer_context.is_eager:
+    """Not while something has to see each op, as a second derivative does, or each layer."""
+    if context.frame is not None or layer_context.is_eager:
         return False
-    return not (context.on_numpy or context.variable_readers or layer_context.observer)
+    if (tapes := context.tapes) and (len(tapes) > 1 or tapes[0].is_replayed):
+        return False
+    return not (context.on_numpy or context.handles_gradient or layer_context.observer)
 
 
 def call_layer(eager: Eager, layer: Any, args: Any, kwargs: Any) -> Any:
@@ -113,7 +115,7 @@ def _request(owner: Any, args: Any, kwargs: Any) -> _Request | None:
     except Unsupported:
         return None
     scope = get_autocast_scope()
-    signature = signature, executor, scope and scope.dtype
+    signature = signature, executor, scope and scope.dtype, bool(context.tapes)
     return _Request(signature, layout, data, executor) if data else None
 
 
