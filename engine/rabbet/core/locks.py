@@ -17,6 +17,7 @@ from rabbet_kernels.common.forks import at_fork
 _FORK = 0
 
 T = TypeVar("T")
+_Ticket = type(threading.RLock())  # `RLock` itself is a function in Python.
 
 
 class Claim(NamedTuple):
@@ -43,10 +44,7 @@ def _is_own(ticket: threading.RLock) -> bool:
     return ticket._is_owned()  # type: ignore[attr-defined]
 
 
-def _wait_in_queue(claim: Claim, ticket: threading.RLock) -> None:
-    _queue[ticket] = claim, []
-    if len(_queue) == 1:
-        return
+def _wait_for_earlier(claim: Claim) -> None:
     for earlier, (other, _) in _queue.copy().items():
         if _is_own(earlier):
             return  # It is this claim, or one around it whose place it shares.
@@ -60,9 +58,11 @@ def holding(claim: Claim, job: Callable[..., T], *args: Any) -> T:
 
     This is no context manager, since Ctrl-C can skip the `__exit__` of one written in Python.
     """
-    with (ticket := threading.RLock()):
+    with (ticket := _Ticket()):
         try:
-            _wait_in_queue(claim, ticket)
+            _queue[ticket] = claim, []
+            if len(_queue) > 1:
+                _wait_for_earlier(claim)
             return job(*args)
         finally:
             _queue.pop(ticket, None)
@@ -79,10 +79,11 @@ _fork_tickets: list[threading.RLock] = []
 
 
 def _before_fork() -> None:
-    ticket = threading.RLock()
+    ticket, claim = _Ticket(), Claim(frozenset([_FORK]), frozenset([_FORK]))
     ticket.acquire()
     try:
-        _wait_in_queue(Claim(frozenset([_FORK]), frozenset([_FORK])), ticket)
+        _queue[ticket] = claim, []
+        _wait_for_earlier(claim)
     finally:
         _fork_tickets.append(ticket)
 

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class _Variant(Generic[T]):
+class Variant(Generic[T]):
     guards: Guards
     value: T
     last_use: int
@@ -28,7 +28,7 @@ class TraceCache(Generic[T]):
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._entries: dict[Hashable, list[_Variant[T]]] = {}
+        self._entries: dict[Hashable, list[Variant[T]]] = {}
         self._clock = itertools.count()
         self._dropped: dict[int, None] = {}  # The hashes of the latest signatures to go.
         self._extra_room = 0
@@ -38,13 +38,17 @@ class TraceCache(Generic[T]):
         return sum(map(len, self._entries.values()))
 
     def find(self, signature: Hashable) -> T | None:
+        entry = self.find_variant(signature)
+        return None if entry is None else entry.value
+
+    def find_variant(self, signature: Hashable) -> Variant[T] | None:
         variants = self._entries.get(signature, [])
         for entry in variants:
             if entry.guards.broken() is None:
                 entry.last_use, self._stale_in_a_row = next(self._clock), 0
                 if entry is not variants[0]:
                     self._entries[signature] = [entry, *(x for x in variants if x is not entry)]
-                return entry.value
+                return entry
         return None
 
     def add(self, signature: Hashable, guards: Guards, value: T) -> None:
@@ -52,7 +56,7 @@ class TraceCache(Generic[T]):
         if hash(signature) in self._dropped:
             del self._dropped[hash(signature)]
             self._extra_room = min(self._extra_room + 1, (MAX_GROWTH - 1) * MAX_TRACES)
-        entry = _Variant(guards, value, next(self._clock))
+        entry = Variant(guards, value, next(self._clock))
         self._entries[signature] = [entry, *variants[: MAX_VARIANTS - 1]]
         while len(self) > MAX_TRACES + self._extra_room:
             self._drop_oldest()

@@ -123,6 +123,7 @@ class Compiled:
             name or getattr(function, "__name__", "A function")
         )
         self._blueprints = BlueprintCache()
+        self._latest_rerun: tuple[Any, Any, Any] = None, None, None
         # Traced code, a Keras model's above all, need not be thread-safe. There is a lock for
         # each process, since a forked child has lost the thread that may hold its parent's.
         self._locks: dict[int, threading.RLock] = {}
@@ -167,16 +168,20 @@ class Compiled:
 
         It gives None unless such a call has been compiled, and its result is one tensor.
         """
-        if context.frame is not None or context.tapes or x.dtype not in _TAKEN_AS_THEY_ARE:
+        if context.frame is not None or context.tapes:
             return None
-        key = devices.choose(self._executor), structure, True, (x.shape, x.dtype)
-        entry = self._entries.find(key)
-        if entry is None or entry.run is None or not entry.returns_one_tensor:
-            return None
+        given = devices.choose(self._executor), structure, True, (x.shape, x.dtype)
+        key, guards, run = self._latest_rerun
+        if given != key or guards.broken() is not None:  # Comparing is faster than hashing.
+            found = self._entries.find_variant(given) if x.dtype in _TAKEN_AS_THEY_ARE else None
+            if found is None or found.value.run is None or not found.value.returns_one_tensor:
+                return None
+            _, _, run = self._latest_rerun = given, found.guards, found.value.run
         try:
-            return on_host(entry.run([x])[0])
+            (result,) = run([x])
         except OutgrownError:
             return None
+        return result if type(result) is np.ndarray else on_host(result)
 
     def run_eagerly(self, /, *args: Any, **kwargs: Any) -> Any:
         """Op by op, on the same arguments as a trace would see, and as one transaction."""

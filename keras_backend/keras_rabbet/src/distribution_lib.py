@@ -43,8 +43,9 @@ def get_device_count(device_type: str | None = None) -> int:
 def chosen_distribution() -> Any:
     """The one that is set, unless it shards a model. Data adapters can follow any, so a refusal
     waits until a weight is made or a step is run."""
-    chosen = global_state.get_global_attribute("distribution")
-    if hasattr(chosen, "_layout_map"):
+    # `get_global_attribute` makes an exception for an unset name, which shows in a small call.
+    chosen = global_state.GLOBAL_STATE_TRACKER.__dict__.get("distribution")
+    if chosen is not None and hasattr(chosen, "_layout_map"):
         raise ValueError(_ONLY_DATA_PARALLEL)
     return chosen
 

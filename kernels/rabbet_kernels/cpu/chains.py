@@ -68,7 +68,7 @@ def _bands(height: DepthwiseSpan, tasks_per_band: int, threads: int) -> Partitio
     """More bands share the work out better, but two neighbours both make the lines between them."""
 
     def duration(bands: Partition) -> float:
-        rounds = ceil_div(tasks_per_band * bands.pieces, threads) + LATENESS * (threads > 1)
+        rounds = ceil_div(tasks_per_band * bands.pieces, threads) + LATENESS
         return rounds * min(_sources_for(height, bands.size), height.sources)
 
     counts = 1, threads, 2 * threads, 4 * threads
@@ -131,9 +131,14 @@ def _chain(target: Target, first: Launch, second: Launch) -> Launch | None:
     line = pixel * max(_sources_for(width, width.pixels), width.low + width.sources)
     images, panels = second.reads[0].shape[0], ceil_div(channels, pixel)
     tasks_per_band = images * panels
-    # The panels of one task share their lists of pixels.
-    column_blocks = divide_evenly(channels, panels if target.threads > 1 else 1, pixel)
-    bands = _bands(height, tasks_per_band, target.threads)
+    least_rows = _ROWS_PER_SHARED_LINE * max(_shared_lines(height), 1)
+    if target.threads == 1 or (images == 1 and height.pixels >= target.threads * least_rows):
+        # Each thread keeps its own rows from layer to layer, and its panels share lists of pixels.
+        column_blocks = divide_evenly(channels, 1, pixel)
+        bands = divide_evenly(height.pixels, target.threads)
+    else:
+        column_blocks = divide_evenly(channels, panels, pixel)
+        bands = _bands(height, tasks_per_band, target.threads)
     epilogue = _epilogue_in_scratch(first, pixel)
     step_rows = _step_rows(target, height, line, pixel)
     can_share = tasks_per_band > 1 or height.pixels >= _ROWS_PER_SHARED_LINE * _shared_lines(height)

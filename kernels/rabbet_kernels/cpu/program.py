@@ -3,6 +3,7 @@
 import array
 import ctypes
 import functools
+import operator
 import struct
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -83,7 +84,8 @@ class CpuProgram(Program):
         self._swapper = background and Swapper(
             background, plan.steps, self._table, encoder.positions
         )
-        self._runtime, self._launches = runtime, encoder.launches
+        self._run_plan, self._scratch_bytes = runtime.run_plan, runtime.scratch_bytes
+        self._launches = encoder.launches
         # A workspace is the calling thread's scratch, the arena, and then any lanes.
         self._workspaces = workspaces
         self._demand = Demand(runtime.scratch_bytes + plan.arena.nbytes + encoder.lane_bytes)
@@ -101,35 +103,34 @@ class CpuProgram(Program):
         wait: bool = True,
         run_slots: Callable[[Addresses], None] | None = None,
     ) -> list[Array]:
-        if self._swapper:
+        if self._swapper and self._swapper.interpreted:
             self._swapper.swap()
-        arrays, results = [], []  # A comprehension or a `map` would cost a small call more.
-        for value in inputs:
-            arrays.append(place(value))
-        for allocate in self._results:
-            results.append(allocate())
+        arrays = [*map(place, inputs), *map(operator.call, self._results)]
         workspace = self._workspaces.take(self._demand)
         try:
             _, scratch = workspace.memory
-            arena = scratch + self._runtime.scratch_bytes
-            slots = array.array("q", self._first_slots(scratch, arena, *map(id, arrays + results)))
-            slots += variables
-            slots.frombytes(self._loop_slots)
-            (run_slots or self._run_slots)(slots)
+            first = self._first_slots(scratch, scratch + self._scratch_bytes, *map(id, arrays))
+            slots = array.array("q", b"".join((first, variables, self._loop_slots)))
+            if run_slots:
+                run_slots(slots)
+            elif (position := self._run_plan(slots.buffer_info()[0])) >= 0:
+                self._go_on(slots, position)
         finally:
             self._workspaces.give_back(workspace)
-        return results
+        return arrays[len(inputs) :]
 
-    def _run_slots(self, slots: Addresses, calls: StepTimes | None = None) -> None:
-        while (position := self._runtime.run_plan(slots.buffer_info()[0])) >= 0:
+    def _go_on(self, slots: Addresses, position: int, calls: StepTimes | None = None) -> None:
+        """From a step at which the C has stopped, to the end."""
+        while position >= 0:
             if self._table[position] == Opcode.POLL:
                 slots[Slot.POSITION] = position + 1
-                continue
-            call, places, slots[Slot.POSITION] = self._host_calls[position]
-            start = time.perf_counter()
-            _run_on_numpy(call, [slots[slot] + offset for slot, offset in places])
-            if calls is not None:
-                note_run(calls, call, start)
+            else:
+                call, places, slots[Slot.POSITION] = self._host_calls[position]
+                start = time.perf_counter()
+                _run_on_numpy(call, [slots[slot] + offset for slot, offset in places])
+                if calls is not None:
+                    note_run(calls, call, start)
+            position = self._run_plan(slots.buffer_info()[0])
 
     def run_timed(
         self, variables: Addresses, inputs: Sequence[Storage], steps: StepTimes | None
@@ -141,7 +142,7 @@ class CpuProgram(Program):
             nonlocal seconds
             slots[Slot.CLOCK] = 0 if steps is None else clock.ctypes.data
             start = time.perf_counter()
-            self._run_slots(slots, steps)
+            self._go_on(slots, self._run_plan(slots.buffer_info()[0]), steps)
             seconds = time.perf_counter() - start
 
         results = self.run(variables, inputs, run_slots=timed)

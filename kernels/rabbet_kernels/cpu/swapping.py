@@ -47,16 +47,16 @@ class Swapper:
         positions: Mapping[Kernel, Sequence[int]],
     ) -> None:
         self._background, self._table, self._positions = background, table, positions
-        self._interpreted = collections.Counter[Source]()
+        self.interpreted = collections.Counter[Source]()
         for source, work in _work(steps):
-            self._interpreted[source] += work
-        self._work = self._interpreted.total()
+            self.interpreted[source] += work
+        self._work = self.interpreted.total()
         self._news: int | None = None
         self._is_settled = False
 
     def swap(self) -> None:
         """Takes the loops that are ready, and asks for the others."""
-        if not (loops := self._interpreted):
+        if not (loops := self.interpreted):
             return
         background = self._background
         background.work += self._work
@@ -68,12 +68,12 @@ class Swapper:
                 address = address_in(ready[kernel.source], kernel.name)
                 for position in positions:
                     self._table[position] = address
-        self._interpreted = collections.Counter({x: loops[x] for x in loops if x not in ready})
-        self._work, self._news = self._interpreted.total(), news
+        self.interpreted = collections.Counter({x: loops[x] for x in loops if x not in ready})
+        self._work, self._news = self.interpreted.total(), news
 
     def settle(self) -> None:
         """Waits for the compiler, if there is one."""
         if not self._is_settled:
-            self._background.finish(self._interpreted)
+            self._background.finish(self.interpreted)
             self.swap()
             self._is_settled = True

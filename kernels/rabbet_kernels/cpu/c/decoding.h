@@ -110,14 +110,18 @@ OUT_OF_LINE void apply(int rounding, int op, Vector *x, const void *y, i64 y_str
 #undef CASE
 }
 
-/* For groups that lie across the lines. It also fetches the next group's, which mostly come next. */
+/* These two are for groups that lie across the lines. They fetch the next group's, which mostly come next. */
+OUT_OF_LINE void load_zeros(const Stretch *stretch, Decoder *decoder, i64 group) {
+    for (i64 v = 0; v * LANES < stretch->length; v++)
+        decoder->biases[v] = constant(float32, decoder->of_zeros.offset - decoder->fields.offset);
+    decode(BYTES, zeros_at(stretch, group, stretch->start), stretch->length, stretch->decoding->zeros_down, &decoder->of_zeros,
+           decoder->biases, decoder->biases);
+}
+
 OUT_OF_LINE void load_group(const Stretch *stretch, Decoder *decoder, i64 group) {
     const Decoding *d = stretch->decoding;
     if (decoder->group == group) return;
-    decoder->group = group;
-    for (i64 v = 0; v * LANES < stretch->length; v++)
-        decoder->biases[v] = constant(float32, decoder->of_zeros.offset - decoder->fields.offset);
-    decode(BYTES, zeros_at(stretch, group, stretch->start), stretch->length, d->zeros_down, &decoder->of_zeros, decoder->biases, decoder->biases);
+    load_zeros(stretch, decoder, decoder->group = group);
     decode(d->scale_format, scales_at(stretch, group, stretch->start), stretch->length, d->scales_down, &decoder->fields, 0, decoder->scales);
     if (d->scale_format == PLAIN) apply(d->rounding, ROUND, decoder->scales, 0, 0, stretch->length);
 }

@@ -8,6 +8,7 @@
 typedef struct {
     Vector sums[MAX_SUMS], totals[MAX_SUMS], decoded[STREAMS][MAX_LENGTH / LANES];
     Decoder decoder;
+    const char *scales; /* Those that the sums will need next, if any. They are fetched meanwhile. */
 } FewRowsScratch;
 _Static_assert(sizeof(FewRowsScratch) <= SCRATCH_BYTES, "A thread's scratch is too small.");
 
@@ -25,7 +26,9 @@ INLINE void add_narrow_lines(const int format, const int loops, const i64 rows, 
     const Stretch *stretch = &piece->stretch;
     const Reading reading = {stretch->length, stretch->line_bytes, scratch->decoder.fields};
     const int divides = is_integer(format) && stretch->decoding->divisors == ACROSS;
-    for (i64 step = 0, steps = ceil_div(count, STREAMS); step < steps; step++) {
+    const i64 steps = ceil_div(count, STREAMS), fetched = scratch->scales ? ceil_div(stretch->length * sizeof(float), steps * CACHE_LINE) : 0;
+    for (i64 step = 0; step < steps; step++) {
+        for (i64 i = 0; i < fetched; i++) __builtin_prefetch(scratch->scales + (step * fetched + i) * CACHE_LINE, 0, 2);
         StreamLines lines;
         float a[MAX_SUMMED_ROWS][STREAMS];
         UNROLL for (int s = 0; s < STREAMS; s++) {
@@ -46,7 +49,8 @@ INLINE void add_narrow_lines(const int format, const int loops, const i64 rows, 
 OUT_OF_LINE void add_listed_lines(const Piece *piece, FewRowsScratch *scratch, const i64 *listed, i64 count) {
     const FewRowsArgs *args = piece->args;
     if (args->by_words) {
-        arrange_group(&piece->stretch, &scratch->decoder);
+        arrange_biases(scratch->decoder.biases, piece->stretch.length);
+        if (args->is_decoded) to_field_order(scratch->decoder.scales, piece->stretch.length);
         if (args->is_decoded) add_narrow_lines(NIBBLES, BY_ROUNDED_WORDS, 1, piece, scratch, listed, count);
         else add_narrow_lines(NIBBLES, BY_WORDS, 1, piece, scratch, listed, count);
         return;
@@ -74,21 +78,29 @@ OUT_OF_LINE void sort_by_group(i64 *lines, i64 count, const i64 *groups) {
     }
 }
 
+/* Moves a group's sums, times their scales, into the totals. */
+OUT_OF_LINE void add_to_totals(const Piece *piece, FewRowsScratch *scratch, i64 vectors) {
+    const i64 rows = piece->args->rows, length = piece->stretch.length;
+    if (piece->args->by_words) from_field_order(scratch->sums, length);
+    for (i64 row = 0; row < rows; row++)
+        for (i64 j = 0, i = row; j < length; j += LANES, i += rows)
+            scratch->totals[i] += scratch->sums[i] * load_vector((const float *)scratch->scales + j, j + LANES > length ? length - j : 0);
+    __builtin_memset(scratch->sums, 0, vectors * rows * sizeof(Vector));
+}
+
 /* Takes the lines group by group, in whatever order they are stored. Returns their sums. */
 INLINE Vector *add_groups(const Piece *piece, FewRowsScratch *scratch, i64 *lines, i64 vectors) {
-    const i64 rows = piece->args->rows, *groups = piece->stretch.groups, are_scaled = piece->args->is_decoded;
-    if (!are_scaled) __builtin_memset(scratch->totals, 0, vectors * rows * sizeof(Vector));
+    const Stretch *stretch = &piece->stretch;
+    const i64 *groups = stretch->groups, are_scaled = piece->args->is_decoded;
+    if (!are_scaled) __builtin_memset(scratch->totals, 0, vectors * piece->args->rows * sizeof(Vector));
     sort_by_group(lines, piece->lines, groups);
     for (i64 first = 0, end = 0; first < piece->lines; first = end) {
         const i64 group = groups[lines[first]];
         while (end < piece->lines && groups[lines[end]] == group) end++;
-        load_group(&piece->stretch, &scratch->decoder, group);
+        if (are_scaled) load_group(stretch, &scratch->decoder, group);
+        else load_zeros(stretch, &scratch->decoder, group), scratch->scales = scales_at(stretch, group, stretch->start);
         add_listed_lines(piece, scratch, lines + first, end - first);
-        for (i64 row = 0; row < rows && !are_scaled; row++)
-            for (i64 v = 0, i = row; v < vectors; v++, i += rows) {
-                scratch->totals[i] += scratch->sums[i] * scratch->decoder.scales[v];
-                scratch->sums[i] = (Vector){0};
-            }
+        if (!are_scaled) add_to_totals(piece, scratch, vectors);
     }
     return are_scaled ? scratch->sums : scratch->totals;
 }
@@ -103,9 +115,10 @@ KERNEL(sum_of_narrow_rows, FewRowsArgs) {
     i64 lines[MAX_SUMMED];
     for (i64 i = 0; i < piece.lines; i++) lines[i] = piece.first_line + i;
     start_decoder(&piece.stretch, &own->decoder);
+    own->scales = 0;
     if (decoding->groups == ACROSS) sums = add_groups(&piece, own, lines, vectors);
     else add_listed_lines(&piece, own, lines, piece.lines);
-    if (args->by_words) from_field_order(sums, piece.columns);
+    if (args->by_words && sums == own->sums) from_field_order(sums, piece.columns);
     store_line_sums(&piece, sums, decoding->divisors == ALONG && !args->is_decoded ? piece.stretch.divisors + piece.first_column : 0);
     finish_piece(&piece, operands);
     return 0;

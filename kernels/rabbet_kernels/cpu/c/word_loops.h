@@ -65,11 +65,11 @@ INLINE void fetch_next_lines(const StreamLines lines, i64 chunk, i64 length, i64
         UNROLL for (int s = 0; s < STREAMS; s++) __builtin_prefetch(lines[s] + chunk * VECTOR_BYTES + 2 * STREAMS * line_bytes);
 }
 
-OUT_OF_LINE void arrange_group(const Stretch *stretch, Decoder *decoder) {
-    to_field_order(decoder->biases, stretch->length);
-    to_field_order(decoder->scales, stretch->decoding->groups ? stretch->length : 0);
-    for (Vector *biases = decoder->biases; (biases - decoder->biases) * LANES < stretch->length; biases += 8)
+OUT_OF_LINE void arrange_biases(Vector *biases, i64 length) {
+    for (const Vector *end = biases + ceil_div(length, LANES); biases < end; biases += 8) {
+        zip_chunk(biases, __builtin_ctz(LANES));
         UNROLL for (int f = 0; f < 8; f++) biases[f] = field_bias(biases[f], f % 4);
+    }
 }
 
 INLINE void add_chunk(const int is_rounded, const StreamLines lines, i64 chunk, i64 tail, const Decoder *decoder,
