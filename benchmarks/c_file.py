@@ -12,10 +12,8 @@ import argparse
 import ctypes
 import os
 import shlex
-import statistics
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 os.environ.update(KERAS_BACKEND="rabbet", KERAS_ALLOW_UNOFFICIAL_BACKEND="1")
@@ -26,6 +24,7 @@ import other_workloads
 import served
 import workloads
 from children import gap
+from timing import timed
 
 TOLERANCE = 1e-4
 MODELS = {
@@ -74,21 +73,6 @@ def in_c(library, x, like):
     return lambda: loaded.model_run(*pointers) or y
 
 
-def race(jobs, rounds=7, seconds=0.1):
-    """The median milliseconds of each. They take turns."""
-    medians = {name: [] for name in jobs}
-    for _ in range(rounds):
-        for name, job in jobs.items():
-            job()
-            times, end = [], time.perf_counter() + seconds
-            while len(times) < 2 or time.perf_counter() < end:
-                start = time.perf_counter()
-                job()
-                times.append(time.perf_counter() - start)
-            medians[name].append(statistics.median(times))
-    return {name: 1e3 * statistics.median(times) for name, times in medians.items()}
-
-
 def compare(name, args, folder):
     model, x = model_and_input(name, args.batches)
     rivals, (module, own_name) = {}, name.split(".")
@@ -109,7 +93,7 @@ def compare(name, args, folder):
         raise SystemExit(f"{name} is {apart:.1e} away from predict")
     report += f"  gap {apart:.1e}"
     if not args.build_only:
-        times = race(jobs)
+        times = dict(zip(jobs, 1e3 * timed(*jobs.values(), rounds=7, budget=0.1)))
         report += f"  {(own := times.pop('c')):8.4f} ms"
         report += "".join(f"  {rival} {ms / own:.2f}" for rival, ms in times.items())
     print(report, flush=True)

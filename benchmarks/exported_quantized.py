@@ -15,14 +15,13 @@ runtime with its own order of sums can then be expected nearer to `predict` than
 """
 
 import os
-import statistics
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 from children import gap, in_child
+from timing import timed
 
 MODES = (None, "int8", "int4")
 IDS = np.random.default_rng(0).integers(0, 30_522, (16, 128), "int32")
@@ -59,18 +58,8 @@ def peak_megabytes(path):
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
 
 
-def milliseconds(runs, x, rounds=5, seconds=0.4):
-    medians = [[] for _ in runs]
-    for _ in range(rounds):
-        for run, own in zip(runs, medians):
-            time.sleep(0.25)  # Lets the last session's threads fall asleep.
-            times = []
-            while len(times) < 3 or sum(times) < seconds:
-                start = time.perf_counter()
-                run(x)
-                times.append(time.perf_counter() - start)
-            own.append(statistics.median(times))
-    return [1e3 * statistics.median(own) for own in medians]
+def milliseconds(runs, x):
+    return 1e3 * timed(*(lambda run=run: run(x) for run in runs))
 
 
 def main():

@@ -20,32 +20,13 @@ from timeit import timeit
 
 import numpy as np
 from children import in_child
+from timing import alternating, timed
 
 rng = np.random.default_rng(0)
 
 
 def floats(*shape):
     return rng.standard_normal(shape, dtype="float32")
-
-
-def seconds(job, budget=0.3):
-    """The median over a burst, after the threads of whatever ran before have gone to sleep."""
-    time.sleep(0.15)
-    job()
-    times, end = [], time.perf_counter() + budget
-    while len(times) < 3 or time.perf_counter() < end:
-        start = time.perf_counter()
-        job()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
-
-
-def alternating(*measures, rounds=5):
-    return np.median([[measure() for measure in measures] for _ in range(rounds)], 0)
-
-
-def timed(*jobs):
-    return alternating(*(lambda job=job: seconds(job) for job in jobs))
 
 
 def flop_rates():
