@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from rabbet_kernels.common.forks import at_fork
 
 # Stands for a variable that a fork writes and all writers read: no child gets half of a step.
 _FORK = 0
 
+A = TypeVar("A")
 T = TypeVar("T")
 _Ticket = type(threading.RLock())  # `RLock` itself is a function in Python.
 
@@ -53,19 +54,23 @@ def _wait_for_earlier(claim: Claim) -> None:
                 pass
 
 
-def holding(claim: Claim, job: Callable[..., T], *args: Any) -> T:
-    """Run `job(*args)` once no earlier call conflicts with `claim`.
+def claiming(claim: Claim, job: Callable[[A], T]) -> Callable[[A], T]:
+    """`job`, which now waits until no earlier call conflicts with `claim`.
 
     This is no context manager, since Ctrl-C can skip the `__exit__` of one written in Python.
     """
-    with (ticket := _Ticket()):
-        try:
-            _queue[ticket] = claim, []
-            if len(_queue) > 1:
-                _wait_for_earlier(claim)
-            return job(*args)
-        finally:
-            _queue.pop(ticket, None)
+
+    def run(argument: A) -> T:
+        with (ticket := _Ticket()):
+            try:
+                _queue[ticket] = claim, []
+                if len(_queue) > 1:
+                    _wait_for_earlier(claim)
+                return job(argument)
+            finally:
+                _queue.pop(ticket, None)
+
+    return run
 
 
 def keep_for_other_calls(variable: object, memory: object) -> None:

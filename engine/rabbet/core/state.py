@@ -14,7 +14,7 @@ import numpy as np
 
 from rabbet.core.context import PendingWrites, context
 from rabbet.core.dtypes import INEXACT
-from rabbet.core.locks import Claim, holding, keep_for_other_calls
+from rabbet.core.locks import Claim, claiming, keep_for_other_calls
 from rabbet.core.primitive import Alias, identity, same_spec
 from rabbet.core.tensors import Tensor
 from rabbet_kernels.common.device import Device
@@ -102,7 +102,7 @@ class Cell:
     def read_stored(self) -> Tensor:
         """The value outside any frame."""
         seen = _snapshots.get(threading.get_ident(), {})
-        return seen[self] if self in seen else holding(self._reading, self._read_into, seen)
+        return seen[self] if self in seen else claiming(self._reading, self._read_into)(seen)
 
     def _read_into(self, seen: dict[Cell, Tensor]) -> Tensor:
         return seen[self] if self in seen else seen.setdefault(self, self._as_tensor())
@@ -211,7 +211,7 @@ def _write_to(frame: PendingWrites | None, values: Mapping[Cell, Tensor]) -> Non
         for cell, tensor in values.items():
             if tensor.deferred and cell.is_bound:
                 _ = tensor.storage
-        holding(Claim.on(values, values), _store_all, values)
+        claiming(Claim.on(values, values), _store_all)(values)
 
 
 class Frame:

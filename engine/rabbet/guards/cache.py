@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class Variant(Generic[T]):
+class _Variant(Generic[T]):
     guards: Guards
     value: T
     last_use: int
@@ -28,7 +28,11 @@ class TraceCache(Generic[T]):
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._entries: dict[Hashable, list[Variant[T]]] = {}
+        self._entries: dict[Hashable, list[_Variant[T]]] = {}
+        self._latest: tuple[Hashable, _Variant[T] | None] = (
+            None,
+            None,
+        )  # Found since the last `add`.
         self._clock = itertools.count()
         self._dropped: dict[int, None] = {}  # The hashes of the latest signatures to go.
         self._extra_room = 0
@@ -38,25 +42,25 @@ class TraceCache(Generic[T]):
         return sum(map(len, self._entries.values()))
 
     def find(self, signature: Hashable) -> T | None:
-        entry = self.find_variant(signature)
-        return None if entry is None else entry.value
-
-    def find_variant(self, signature: Hashable) -> Variant[T] | None:
+        known, latest = self._latest
+        if latest and signature == known and latest.guards.broken() is None:
+            return latest.value  # Comparing is faster than hashing.
         variants = self._entries.get(signature, [])
         for entry in variants:
             if entry.guards.broken() is None:
                 entry.last_use, self._stale_in_a_row = next(self._clock), 0
                 if entry is not variants[0]:
                     self._entries[signature] = [entry, *(x for x in variants if x is not entry)]
-                return entry
+                self._latest = signature, entry
+                return entry.value
         return None
 
     def add(self, signature: Hashable, guards: Guards, value: T) -> None:
-        variants = self._entries.get(signature, [])
+        variants, self._latest = self._entries.get(signature, []), (None, None)
         if hash(signature) in self._dropped:
             del self._dropped[hash(signature)]
             self._extra_room = min(self._extra_room + 1, (MAX_GROWTH - 1) * MAX_TRACES)
-        entry = Variant(guards, value, next(self._clock))
+        entry = _Variant(guards, value, next(self._clock))
         self._entries[signature] = [entry, *variants[: MAX_VARIANTS - 1]]
         while len(self) > MAX_TRACES + self._extra_room:
             self._drop_oldest()

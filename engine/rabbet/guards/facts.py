@@ -89,14 +89,6 @@ def _check_of(fact: Fact) -> _Check:
     return fact.read, fact.owner, fact.key, fact.value, fact
 
 
-def _first_broken(checks: Iterable[_Check]) -> Fact | None:
-    for read, owner, key, value, fact in checks:
-        now = read(owner, key, MISSING)
-        if now is not value and not is_same(now, value):
-            return fact
-    return None
-
-
 class Guards:
     def __init__(self, polled: Iterable[Fact], announced: list[Fact]) -> None:
         self._announced, self._edits_seen = [*map(_check_of, announced)], -1
@@ -110,16 +102,14 @@ class Guards:
 
     def broken(self) -> Fact | None:
         """A fact that no longer holds."""
-        if fact := _first_broken(self._polled):
-            return fact
-        if self._edits_seen != (edits := Edits.count):
-            if fact := _first_broken(self._announced):
+        checks, edits, loop = self._polled, Edits.count, None
+        if edits != self._edits_seen:
+            checks = checks + self._announced
+        if self._large and ((loop := context.quiet_loop) is None or loop is not self._loop_seen):
+            checks = checks + self._large
+        for read, owner, key, value, fact in checks:
+            now = read(owner, key, MISSING)
+            if now is not value and not is_same(now, value):
                 return fact
-            self._edits_seen = edits
-        if self._large and (
-            context.quiet_loop is None or context.quiet_loop is not self._loop_seen
-        ):
-            if fact := _first_broken(self._large):
-                return fact
-            self._loop_seen = context.quiet_loop
+        self._edits_seen, self._loop_seen = edits, loop
         return None

@@ -1,12 +1,11 @@
 """Running a traced function on the chosen executor, from any number of threads at once."""
 
-import functools
 from collections.abc import Callable, Sequence
 
 from rabbet.compiler.pipeline import finish_plan
 from rabbet.core.context import context
 from rabbet.core.errors import OutgrownError
-from rabbet.core.locks import Claim, holding
+from rabbet.core.locks import Claim, claiming
 from rabbet.core.state import Cell, begin_write, transaction
 from rabbet.core.tensors import Tensor
 from rabbet.core.trace import Traced
@@ -80,7 +79,7 @@ def _runner(traced: Traced, executor: devices.Executor, use: Use) -> _DeviceRunn
 
 
 def _under_claim(runner: _DeviceRunner | _NumpyRunner, written: Sequence[Cell]) -> Runner:
-    return functools.partial(holding, Claim.on(runner.cells, written), runner.run)
+    return claiming(Claim.on(runner.cells, written), runner.run)
 
 
 def make_runner(traced: Traced, executor: devices.Executor, use: Use = Use.STEP) -> Runner:

@@ -5,6 +5,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,7 +81,8 @@ def _static_key(leaf: Any) -> Hashable:
     return id(leaf)  # The trace keeps the leaf alive.
 
 
-class _Specialized(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Specialized:
     run: Runner | None  # None if the function cannot be traced, and runs eagerly.
     arguments: _Template  # Keeps alive the leaves whose ids are in the key.
     results: _Template | None
@@ -123,7 +125,6 @@ class Compiled:
             name or getattr(function, "__name__", "A function")
         )
         self._blueprints = BlueprintCache()
-        self._latest_rerun: tuple[Any, Any, Any] = None, None, None
         # Traced code, a Keras model's above all, need not be thread-safe. There is a lock for
         # each process, since a forked child has lost the thread that may hold its parent's.
         self._locks: dict[int, threading.RLock] = {}
@@ -168,20 +169,16 @@ class Compiled:
 
         It gives None unless such a call has been compiled, and its result is one tensor.
         """
-        if context.frame is not None or context.tapes:
+        if context.frame is not None or context.tapes or x.dtype not in _TAKEN_AS_THEY_ARE:
             return None
-        given = devices.choose(self._executor), structure, True, (x.shape, x.dtype)
-        key, guards, run = self._latest_rerun
-        if given != key or guards.broken() is not None:  # Comparing is faster than hashing.
-            found = self._entries.find_variant(given) if x.dtype in _TAKEN_AS_THEY_ARE else None
-            if found is None or found.value.run is None or not found.value.returns_one_tensor:
-                return None
-            _, _, run = self._latest_rerun = given, found.guards, found.value.run
+        key = devices.choose(self._executor), structure, True, (x.shape, x.dtype)
+        entry = self._entries.find(key)
+        if entry is None or entry.run is None or not entry.returns_one_tensor:
+            return None
         try:
-            (result,) = run([x])
+            return on_host(entry.run([x])[0])
         except OutgrownError:
             return None
-        return result if type(result) is np.ndarray else on_host(result)
 
     def run_eagerly(self, /, *args: Any, **kwargs: Any) -> Any:
         """Op by op, on the same arguments as a trace would see, and as one transaction."""

@@ -2,9 +2,6 @@
 
 import array
 import ctypes
-import functools
-import operator
-import struct
 import time
 from collections.abc import Callable, Mapping, Sequence
 
@@ -36,6 +33,7 @@ RUNTIME = Source(
     ),
     ("-pthread",),
 )
+_SCRATCH, _FIRST_ARRAY = int(Slot.SCRATCH), Slot.ARENA + 1
 
 
 def _has_only_small_steps(plan: Plan) -> bool:
@@ -70,12 +68,15 @@ class CpuProgram(Program):
         encoder = Encoder(plan, functions, runtime.target)
         self._table = array.array("q", encoder.table)
         threads = 1 if _has_only_small_steps(plan) else runtime.target.threads
-        # Those before the variables'. `struct` converts integers faster than `array` does.
-        count = Slot.ARENA + 1 + len(plan.inputs) + len(plan.results)
-        self._first_slots = functools.partial(
-            struct.Struct(f"{count}q").pack, self._table.buffer_info()[0], threads, 0, 0, 0
+        # Those that come before the variables', and after.
+        self._first_slots = array.array(
+            "q", [0] * (_FIRST_ARRAY + len(plan.inputs) + len(plan.results))
         )
-        self._loop_slots = bytes(8 * (len(encoder.slots) - 1 - len(plan.arguments)))
+        self._first_slots[Slot.TABLE], self._first_slots[Slot.THREADS] = (
+            self._table.buffer_info()[0],
+            threads,
+        )
+        self._loop_slots = array.array("q", [0] * (len(encoder.slots) - 1 - len(plan.arguments)))
         self._host_calls = {
             position: (call, [encoder.address(v) for v in (*call.reads, *call.writes)], resume)
             for position, (call, resume) in encoder.host_calls.items()
@@ -84,7 +85,7 @@ class CpuProgram(Program):
         self._swapper = background and Swapper(
             background, plan.steps, self._table, encoder.positions
         )
-        self._run_plan, self._scratch_bytes = runtime.run_plan, runtime.scratch_bytes
+        self._run_plan = runtime.run_plan
         self._launches = encoder.launches
         # A workspace is the calling thread's scratch, the arena, and then any lanes.
         self._workspaces = workspaces
@@ -103,21 +104,27 @@ class CpuProgram(Program):
         wait: bool = True,
         run_slots: Callable[[Addresses], None] | None = None,
     ) -> list[Array]:
-        if self._swapper and self._swapper.interpreted:
+        if self._swapper and self._swapper.is_worth_a_look:
             self._swapper.swap()
-        arrays = [*map(place, inputs), *map(operator.call, self._results)]
+        slots, slot = self._first_slots + variables + self._loop_slots, _FIRST_ARRAY
+        # Plain loops, since `map` and comprehensions would add a fifth to a small call.
+        placed, results = [], []
+        for given in inputs:
+            placed.append(x := place(given))
+            slots[slot], slot = id(x), slot + 1
+        for allocate in self._results:
+            results.append(x := allocate())
+            slots[slot], slot = id(x), slot + 1
         workspace = self._workspaces.take(self._demand)
         try:
-            _, scratch = workspace.memory
-            first = self._first_slots(scratch, scratch + self._scratch_bytes, *map(id, arrays))
-            slots = array.array("q", b"".join((first, variables, self._loop_slots)))
+            slots[_SCRATCH] = workspace.memory[1]
             if run_slots:
                 run_slots(slots)
             elif (position := self._run_plan(slots.buffer_info()[0])) >= 0:
                 self._go_on(slots, position)
         finally:
             self._workspaces.give_back(workspace)
-        return arrays[len(inputs) :]
+        return results
 
     def _go_on(self, slots: Addresses, position: int, calls: StepTimes | None = None) -> None:
         """From a step at which the C has stopped, to the end."""

@@ -11,6 +11,7 @@ from rabbet_kernels.cpu.source import Source
 from rabbet_kernels.ir.plan import Repeat, Step
 
 _FORMS = "auto", "interpreted", "compiled"
+_WORTH_A_LOOK = 10**6  # Interpreting less loses less than a call of `swap` takes.
 _TYPICAL_ITERATIONS = 16  # Of a loop that does not know its own.
 
 
@@ -47,18 +48,17 @@ class Swapper:
         positions: Mapping[Kernel, Sequence[int]],
     ) -> None:
         self._background, self._table, self._positions = background, table, positions
-        self.interpreted = collections.Counter[Source]()
+        self._interpreted = collections.Counter[Source]()
         for source, work in _work(steps):
-            self.interpreted[source] += work
-        self._work = self.interpreted.total()
+            self._interpreted[source] += work
+        self._work = self._interpreted.total()
+        self.is_worth_a_look = bool(self._interpreted)  # Once at least, for what is cached.
         self._news: int | None = None
         self._is_settled = False
 
     def swap(self) -> None:
         """Takes the loops that are ready, and asks for the others."""
-        if not (loops := self.interpreted):
-            return
-        background = self._background
+        loops, background = self._interpreted, self._background
         background.work += self._work
         if self._news == (news := background.news) and background.work < WORTH_COMPILING:
             return
@@ -68,12 +68,13 @@ class Swapper:
                 address = address_in(ready[kernel.source], kernel.name)
                 for position in positions:
                     self._table[position] = address
-        self.interpreted = collections.Counter({x: loops[x] for x in loops if x not in ready})
-        self._work, self._news = self.interpreted.total(), news
+        self._interpreted = collections.Counter({x: loops[x] for x in loops if x not in ready})
+        self._work, self._news = self._interpreted.total(), news
+        self.is_worth_a_look = self._work >= _WORTH_A_LOOK
 
     def settle(self) -> None:
         """Waits for the compiler, if there is one."""
         if not self._is_settled:
-            self._background.finish(self.interpreted)
+            self._background.finish(self._interpreted)
             self.swap()
             self._is_settled = True

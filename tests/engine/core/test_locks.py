@@ -6,7 +6,7 @@ import pytest
 
 from helpers import in_a_thread
 from rabbet.core import locks
-from rabbet.core.locks import Claim, holding
+from rabbet.core.locks import Claim, claiming
 
 A, B = object(), object()
 
@@ -16,14 +16,14 @@ class Holder:
 
     def __init__(self, claim):
         self.granted, self._done = threading.Event(), threading.Event()
-        self._thread = threading.Thread(target=holding, args=(claim, self._hold), daemon=True)
+        self._thread = threading.Thread(target=claiming(claim, self._hold), args=[60], daemon=True)
         self._thread.start()
         while not any(queued is claim for queued, _ in locks._queue.copy().values()):
             self._thread.join(0.001)
 
-    def _hold(self):
+    def _hold(self, seconds):
         self.granted.set()
-        self._done.wait()
+        self._done.wait(seconds)
 
     def release(self):
         assert self.granted.wait(60)
@@ -58,10 +58,10 @@ def test_a_writer_is_not_overtaken_by_later_readers():
 
 
 def test_a_claim_inside_another_does_not_wait_for_those_behind_it():
-    def outer():
+    def outer(_):
         behind = Holder(Claim.on([A], [A]))
-        return behind, holding(Claim.on([A]), behind.granted.is_set)
+        return behind, claiming(Claim.on([A]), threading.Event.is_set)(behind.granted)
 
-    behind, was_granted = in_a_thread(lambda: holding(Claim.on([A], [A]), outer))
+    behind, was_granted = in_a_thread(lambda: claiming(Claim.on([A], [A]), outer)(None))
     assert not was_granted
     behind.release()

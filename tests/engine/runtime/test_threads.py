@@ -12,7 +12,7 @@ import pytest
 
 import rabbet
 from helpers import in_a_thread, normal, run_python
-from rabbet.core.locks import Claim, holding
+from rabbet.core.locks import Claim, claiming
 from rabbet.core.state import Cell, snapshot, transaction
 from rabbet.numerics.linalg import qr
 from rabbet_kernels import reference
@@ -187,9 +187,9 @@ def test_memory_that_a_reader_replaces_lasts_until_running_calls_end():
     v.assign(v.value[:, ::-1])  # Strided, so a program needs a copy.
     memory = weakref.ref(v.value.array)
 
-    def running_call():
-        in_a_thread(rabbet.jit(lambda: v + 1, executor="c"))
+    def running_call(step):
+        in_a_thread(rabbet.jit(lambda: v + step, executor="c"))
         return memory() is not None
 
-    assert holding(Claim.on([v._cell]), running_call)
+    assert claiming(Claim.on([v._cell]), running_call)(1)
     assert memory() is None

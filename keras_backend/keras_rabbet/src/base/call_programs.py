@@ -14,7 +14,7 @@ from keras_rabbet.src.base.settings import guard_config
 from rabbet import Tensor
 from rabbet.core.context import context
 from rabbet.core.graph import Graph
-from rabbet.core.locks import Claim, holding
+from rabbet.core.locks import Claim, claiming
 from rabbet.core.primitive import Alias, Elementwise, Movement
 from rabbet.core.spec import Spec
 from rabbet.core.state import agrees_with_snapshot, has_snapshot
@@ -106,7 +106,8 @@ class _PlainRun:
     def __call__(self, data: Sequence[Data]) -> Iterable[Tensor]:
         arrays = [x.storage if isinstance(x, Tensor) else x for x in data]
         is_inside = has_snapshot()
-        outputs = holding(self._claim, self._run_inside, arrays) if is_inside else self._run(arrays)
+        run = claiming(self._claim, self._run_inside) if is_inside else self._run
+        outputs = run(arrays)
         return map(Tensor.holding, outputs)
 
     def _run_inside(self, arrays: Sequence[Storage]) -> Sequence[Storage]:

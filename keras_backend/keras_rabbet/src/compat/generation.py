@@ -19,7 +19,7 @@ from keras_rabbet.src.compat.overlay import Overlay
 from keras_rabbet.src.training.step_function import StepFunction
 from rabbet import Tensor
 from rabbet.core.context import context
-from rabbet.core.locks import Claim, holding
+from rabbet.core.locks import Claim, claiming
 from rabbet.runtime.jit import Compiled
 
 _STOP_TOKENS = 4  # Fewer are repeated.
@@ -89,7 +89,8 @@ class TextFunction(GenerateFunction):
             generators = samplers.generators_of(sampler).values()
             # Requests that share a seed take turns, or they would draw the same numbers.
             claim = Claim.on(generators, generators)
-            outputs = holding(claim, self._try_each_way, sampler, inputs, stops, refused)
+            attempt = functools.partial(self._try_each_way, sampler, inputs, stops)
+            outputs = claiming(claim, attempt)(refused)
         if outputs is None:
             outputs = super().__call__(*args, **kwargs)
         self._refused |= refused  # Only now is it clear that the request was not at fault.

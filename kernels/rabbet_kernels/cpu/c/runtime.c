@@ -133,6 +133,7 @@ static void walk_slices(const Caller *caller, const i64 *slots, const Spread *sp
    number of threads may be in here at once, each with its own slots. */
 i64 run_plan(i64 *slots) {
     const Caller caller = {least(slots[THREADS_SLOT], MAX_THREADS), (void *)slots[SCRATCH_SLOT]};
+    slots[ARENA_SLOT] = slots[SCRATCH_SLOT] + SCRATCH_BYTES;
     const i64 mode = float_mode();
     set_float_mode(mode | ZERO_SUBNORMALS);
     pool.callers++;
