@@ -129,6 +129,10 @@ def _epilogues(x: Tensor, kernel: Tensor) -> list[Tensor]:
     return [nn.sigmoid(x @ kernel + kernel[0]), nn.relu(x.T @ x - kernel[:, :1])]
 
 
+def _skipped_zeros(x: Tensor, kernel: Tensor) -> Tensor:
+    return nn.relu(x - 0.5) @ kernel + kernel[0]
+
+
 def _chains(x: Tensor, kernel: Tensor, taps: Tensor) -> list[Tensor]:
     """A convolution and a depthwise one, with epilogues in registers and in a function."""
     mean, scale, bias = taps[0, :, :, 0]
@@ -293,6 +297,7 @@ PROBES = {
     "narrow weights": Probe(_narrow_weights, [(3, 132), (132, 132)], derivatives=0),
     "transposing copies": Probe(lambda x: rb.swapaxes(x, 1, 2).reshape(-1), [(3, 149, 41)]),
     "epilogues": Probe(_epilogues, [(1601, 37), (37, 83)]),
+    "products that skip zeros": Probe(_skipped_zeros, [(301, 100), (100, 350)]),
     "chained convolutions": Probe(
         _chains, [(1, 10, 11, 16), (2, 2, 16, 16), (3, 3, 16, 1)], derivatives=0
     ),

@@ -50,6 +50,7 @@ _ENDINGS = (
     lambda y, again, u, v: y + u,
     lambda y, again, u, v: nn.relu(y * u + v),
     lambda y, again, u, v: v + nn.relu(u * (y - v)),
+    lambda y, again, u, v: nn.relu((nn.relu(y + v, ceiling=6) - u) * u + u + v),
     lambda y, again, u, v: (u - y) * v,
     lambda y, again, u, v: rb.where(y > u, y, v),
     lambda y, again, u, v: (y + u) * (again() - v),

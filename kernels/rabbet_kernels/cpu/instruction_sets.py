@@ -23,7 +23,8 @@ class InstructionSet(NamedTuple):
 
 
 _AVX2_FEATURES = "AVX2", "FMA3", "F16C"
-_AVX2_FLAGS = "-mavx2", "-mfma", "-mf16c"
+# PREFETCHW takes a line from another core's cache ahead of a store. A CPU that lacks it ignores it.
+_AVX2_FLAGS = "-mavx2", "-mfma", "-mf16c", "-mprfchw"
 # The widest of each architecture comes first.
 INSTRUCTION_SETS = (
     InstructionSet(

@@ -26,6 +26,7 @@ INLINE void depthwise_tile(const Block *block, i64 top, const int rows, const in
         row[i] = block->a + block->a_rows[top + i];
         __asm__("" : "+r"(row[i])); /* Keeps GCC from redoing that sum at every tap. */
     }
+    EACH_LINE(__builtin_prefetch(block->c + line, 1));
     EACH_SUM sums[i][v] = (Vector){0};
     for (const i64 *k = block->a_depths, *end = k + block->depth; k < end; k++, weights += TILE_VECTORS)
         EACH_SUM sums[i][v] += ((const Vector *)(row[i] + *k))[v] * weights[v];
@@ -79,7 +80,7 @@ static void make_lines(const ChainArgs *args, char *const *operands, Block *prod
     }
     product->rows = rows, product->c = to + (start - first) * line + left;
     ((PanelFunction *)operands[CONTRACT_PANEL])(product);
-    if (has_epilogue(operands + PRODUCT_EPILOGUE) && !product->stages.list)
+    if (has_epilogue(operands + PRODUCT_EPILOGUE) && !product->stages.are_used)
         for (i64 y = 0; y < lines; y++) finish_line(args, operands + PRODUCT_EPILOGUE, product, product->c + y * line);
 }
 
@@ -114,7 +115,7 @@ INLINE void chain_panel(const ChainArgs *args, char *const *operands, ChainScrat
         const i64 first_pixel = (image * height.pixels + y) * width.pixels;
         windows->offset = first_pixel * channels + column, windows->c = (T *)operands[RESULT] + windows->offset;
         depthwise_panel(windows);
-        if (!windows->stages.list)
+        if (!windows->stages.are_used)
             run_epilogue(operands + PRODUCT_EPILOGUE + args->epilogue_length, first_pixel, column, windows->rows, columns);
     }
 }

@@ -27,6 +27,9 @@ typedef struct { Fetches first; i64 panel_shift, rows; } NextBlock;
 /* Some depths of a task's columns, and where the thread most likely goes on. */
 typedef struct { i64 k, depth, next_k, next_column; } Depths;
 
+/* Where a block lies in the result. There is no epilogue until the last of the depth. */
+typedef struct { int is_last; Epilogue epilogue; i64 row, column; } BlockEnding;
+
 /* A block of the result. Its operands are of T, but for those that have a function here. */
 typedef struct ContractTask ContractTask;
 struct ContractTask {
@@ -40,23 +43,17 @@ struct ContractTask {
     Fetches (*pack_a)(const ContractTask *, Block *band, i64 top, i64 k);
     /* Takes a band's finished sums, which have been kept at `sums`. */
     void (*store_c)(const ContractTask *, const Block *band, i64 top);
+    /* Does a block's first columns in some quicker way, and returns how many. */
+    i64 (*shortcut)(const ContractTask *, const Block *, i64 panel_stride, NextBlock, BlockEnding);
     T *sums;
     const i64 *sum_rows;
 };
-
-/* Runs a statement with the offset of each cache `line` of a tile of c. */
-#define EACH_LINE(statement)                                              \
-    UNROLL for (int i = 0; i < rows; i++)                                 \
-        UNROLL for (int j = 0; j < vectors * LANES; j += LINE_ELEMENTS) { \
-            const i64 line = block->c_rows[top + i] + j;                  \
-            statement;                                                    \
-        }
 
 /* A short last tile has its last row more than once, and stores the same sums for each. */
 INLINE void contract_tile(const Block *block, i64 top, const int rows, const int vectors) {
     TileSums sums;
     EACH_LINE(__builtin_prefetch(block->c + line, 1));
-    if (block->stages.residual) EACH_LINE(__builtin_prefetch(block->stages.residual + block->offset + line, 0, 2));
+    if (block->stages.operands[RESIDUAL]) EACH_LINE(__builtin_prefetch(block->stages.operands[RESIDUAL] + block->offset + line, 0, 2));
     multiply_tile(sums, rows, vectors, block->depth, block->a, listed(block->a_rows + top), listed(block->a_depths),
                   block->panel, block->b_stride, vector_stride(block), 1, block->fetches.first);
     finish_tile(block, top, sums, rows, vectors);
@@ -65,20 +62,18 @@ INLINE void contract_tile(const Block *block, i64 top, const int rows, const int
 PANEL_FUNCTION(contract)
 
 /* One row has too few sums in a panel to keep the multipliers busy, so it takes several at once. */
-#define ROW_PANELS (8 / TILE_VECTORS)
-#define ROW_COLUMNS (ROW_PANELS * TILE_COLUMNS)
+#define ROW_VECTORS 8
+#define ROW_COLUMNS (ROW_VECTORS * LANES)
+#define IN_PANELS(b, v) (b + v / TILE_VECTORS * panel_stride + v % TILE_VECTORS * across)
 OUT_OF_LINE void contract_row(const Block *block, i64 panel_stride) {
-    Vector sums[ROW_PANELS][TILE_VECTORS], *c = (Vector *)(block->c + block->c_rows[0]);
+    TileSums sums;
     const T *a = block->a + block->a_rows[0], *b = block->panel;
     const i64 across = vector_stride(block);
-    UNROLL for (int p = 0; p < ROW_PANELS; p++)
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[p][v] = FIRST_SUMS(b + p * panel_stride + v * LANES);
+    UNROLL for (int v = 0; v < ROW_VECTORS; v++) sums[0][v] = FIRST_SUMS(b + v / TILE_VECTORS * panel_stride + v % TILE_VECTORS * LANES);
     for (i64 k = 0; k < block->depth; k++, b += block->b_stride)
-        UNROLL for (int p = 0; p < ROW_PANELS; p++)
-            UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-                sums[p][v] = MULTIPLY_ADD(sums[p][v], a[block->a_depths[k]], *(const Vector *)(b + p * panel_stride + v * across));
-    UNROLL for (int p = 0; p < ROW_PANELS; p++)
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++, c++) *c = block->accumulate ? sums[p][v] + *c : sums[p][v];
+        UNROLL for (int v = 0; v < ROW_VECTORS; v++)
+            sums[0][v] = MULTIPLY_ADD(sums[0][v], a[block->a_depths[k]], *(const Vector *)IN_PANELS(b, v));
+    finish_sums(block, 0, sums, 1, ROW_VECTORS, 0);
 }
 
 /* Where a is transposed, each depth is a cache line of its own, and those evict each other. */
@@ -150,8 +145,11 @@ INLINE NextBlock find_panels(const ContractTask *t, Block *block, Depths at, i64
                        : next_runs(block, corner, at.depth, stride);
 }
 
-/* Where a block lies in the result. There is no epilogue until the last of the depth. */
-typedef struct { int is_last; Epilogue epilogue; i64 row, column; } BlockEnding;
+/* Moves on by whole panels. */
+INLINE void skip_columns(Block *block, NextBlock *next, i64 columns, i64 panel_stride) {
+    block->panel += columns / TILE_COLUMNS * panel_stride, next->first.first.at += columns / TILE_COLUMNS * next->panel_shift;
+    block->c += columns, block->column += columns, block->offset += columns;
+}
 
 INLINE void contract_block(const ContractTask *t, const Block *block, i64 k, i64 panel_stride, NextBlock next, BlockEnding ending) {
     for (i64 i = 0; i < block->rows; i += t->args->band_rows) {
@@ -161,9 +159,10 @@ INLINE void contract_block(const ContractTask *t, const Block *block, i64 k, i64
         if (i < next.rows) fetches = next.first, fetches.first.at += i / TILE_ROWS * fetches.shift;
         if (t->args->packs_a) pack_if_transposed(&band, t->s);
         i64 j = 0;
-        for (; band.rows == 1 && band.b_stride && !block->stages.list && j + ROW_COLUMNS <= block->columns; j += ROW_COLUMNS) {
+        for (; band.rows == 1 && band.b_stride && j + ROW_COLUMNS <= block->columns; j += ROW_COLUMNS) {
+            band.column = ending.column + j, band.offset = block->offset + j;
             contract_row(&band, panel_stride);
-            band.panel += ROW_PANELS * panel_stride, band.c += ROW_COLUMNS;
+            band.panel += ROW_VECTORS / TILE_VECTORS * panel_stride, band.c += ROW_COLUMNS;
         }
         for (; j < block->columns; j += TILE_COLUMNS) {
             band.columns = least(TILE_COLUMNS, block->columns - j), band.fetches = fetches;
@@ -175,7 +174,7 @@ INLINE void contract_block(const ContractTask *t, const Block *block, i64 k, i64
             else fetches.first.step = 0;
         }
         if (ending.is_last && t->store_c) t->store_c(t, &band, i);
-        if (ending.epilogue && !block->stages.list)
+        if (ending.epilogue && !block->stages.are_used)
             run_epilogue(ending.epilogue, ending.row + i, ending.column, band.rows, block->columns);
     }
 }
@@ -217,11 +216,14 @@ INLINE int contract_depths(const ContractTask *t, char *const *result) {
         if (at.next_column >= args->columns) next.rows = 0;
         BlockEnding ending = {is_last};
         if (is_last && has_epilogue(epilogue)) {
-            if (t->rows > 1) block.stages = stages_of(epilogue); /* Else `contract_row` is faster. */
+            block.stages = stages_of(epilogue);
             ending = (BlockEnding){1, epilogue, t->start[C] / args->result_columns + t->first_row,
                                    t->start[C] % args->result_columns + t->first_column};
         }
-        contract_block(t, &block, k, panel_stride, next, ending);
+        Block rest = block;
+        const i64 done = t->shortcut ? t->shortcut(t, &block, panel_stride, next, ending) : 0;
+        skip_columns(&rest, &next, done, panel_stride), rest.columns -= done, ending.column += done;
+        if (rest.columns) contract_block(t, &rest, k, panel_stride, next, ending);
     }
     return 0;
 }

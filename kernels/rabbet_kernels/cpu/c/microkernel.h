@@ -5,11 +5,12 @@
 #include "typed.h"
 
 #define MAX_TILE_ROWS 16 /* A tile that is one vector wide may have more than TILE_ROWS. */
+#define MAX_TILE_VECTORS 12 /* And one that is one row high, more than TILE_VECTORS. */
 #define CACHE_LINE 64
 #define TILE_COLUMNS (TILE_VECTORS * LANES)
 /* Whether prepared weights lie in panels of one vector, so that a tile reads several of those. */
 #define SPLITS_PANELS (PANEL_BYTES < TILE_VECTORS * VECTOR_BYTES)
-typedef Vector TileSums[MAX_TILE_ROWS][TILE_VECTORS];
+typedef Vector TileSums[MAX_TILE_ROWS][MAX_TILE_VECTORS];
 
 /* A kernel of small integers has several depths in each T, and so its own arithmetic. */
 #ifndef MULTIPLY_ADD

@@ -6,13 +6,20 @@
 /* The vectors in a panel that has `columns` columns left to cover. */
 INLINE int panel_vectors(i64 columns) { return (columns + LANES - 1) / LANES; }
 
+/* How many of the offsets count up one by one from the first. */
+INLINE i64 run_length(const i64 *offsets, i64 count) {
+    i64 length = 1;
+    while (length < count && offsets[length] == offsets[0] + length) length++;
+    return length;
+}
+
 OUT_OF_LINE void pack_strided_panel(T *panel, const T *b, const i64 *depths, i64 depth,
                                     i64 columns, i64 stride) {
     const int vectors = panel_vectors(columns), width = vectors * LANES;
     if (columns < width)
         for (i64 k = 1; k <= depth; k++) ((Vector *)panel)[k * vectors - 1] = (Vector){0};
     for (i64 k = 0, run; k < depth; k += run) {
-        for (run = 1; k + run < depth && depths[k + run] == depths[k] + run;) run++;
+        run = run_length(depths + k, depth - k);
         if (run >= LANES && columns >= LANES)
             copy_transposed(panel + k * width, width, b + depths[k], stride, columns, run);
         else

@@ -24,17 +24,29 @@ INLINE i64 vector_stride(const Block *block) {
     return SPLITS_PANELS && block->own_stride ? block->own_stride / TILE_VECTORS : LANES;
 }
 
+/* Runs a statement with the offset of each cache `line` of a tile of c. */
+#define EACH_LINE(statement)                                              \
+    UNROLL for (int i = 0; i < rows; i++)                                 \
+        UNROLL for (int j = 0; j < vectors * LANES; j += LINE_ELEMENTS) { \
+            const i64 line = block->c_rows[top + i] + j;                  \
+            statement;                                                    \
+        }
+
+/* The last vector of each row has only `tail` lanes, unless that is 0. */
+INLINE void finish_sums(const Block *block, i64 top, TileSums sums, const int rows, const int vectors, i64 tail) {
+    const Offsets c_rows = listed(block->c_rows + top);
+    if (block->accumulate) add_to_tile(sums, rows, vectors, rows, tail, block->c, c_rows);
+    run_stages(&block->stages, sums, rows, vectors, tail, block->column, block->offset, c_rows);
+    store_tile(sums, rows, vectors, rows, tail, block->c, c_rows, 0);
+}
+
 INLINE void finish_tile(const Block *block, i64 top, TileSums sums, const int rows, const int vectors) {
     __asm__("" : "+r"(block)); /* Or GCC would spill the prefetched addresses, to use them again. */
-    const Offsets c_rows = listed(block->c_rows + top);
 #ifdef __AVX512F__ /* Its masks cost nothing, and code with no branch for them compiles sooner. */
-    const i64 tail = ((block->columns - 1) & (LANES - 1)) + 1;
+    finish_sums(block, top, sums, rows, vectors, ((block->columns - 1) & (LANES - 1)) + 1);
 #else
-    const i64 tail = block->columns & (LANES - 1);
+    finish_sums(block, top, sums, rows, vectors, block->columns & (LANES - 1));
 #endif
-    if (block->accumulate) add_to_tile(sums, rows, vectors, rows, tail, block->c, c_rows);
-    run_stages(block->stages, sums, rows, vectors, tail, block->column, block->offset, c_rows);
-    store_tile(sums, rows, vectors, rows, tail, block->c, c_rows, 0);
 }
 
 /* The last row stands in for those beyond it, in a short tile. */

@@ -1,0 +1,196 @@
+/* A block of a product whose a is largely zeros, as after a ReLU. Only the other terms are added,
+   in the same order, so the sums equal those of the tiles, and a sample of a can choose between them.
+   A sum that underflows to zero may differ in its sign.
+
+   Each row has its zeros in other places, so rows cannot share a load of b. One row at a time takes
+   a wide strip of columns, over a stretch of the depth so short that b stays in the L1 cache. */
+#pragma once
+#include "contraction.h"
+
+#define STRIP_VECTORS 8 /* At the least, or its sums would wait for each other. */
+#define STRETCH_DEPTH (VECTOR_BYTES > 32 ? 32 : 64)
+#define MIN_SPARSE_ROWS 24 /* Fewer do not repay the copy of b. */
+#define SPARSE_BAND_ROWS 128
+#define ROWS_AHEAD 3
+#define SAMPLES 128
+/* With AVX2, skipping pays from 3 zeros in 10. Other widths have not been timed, so they ask for more. */
+#define SAMPLED_ZEROS_TO_SKIP (VECTOR_BYTES == 32 ? SAMPLES * 3 / 10 : SAMPLES * 11 / 20)
+
+typedef __UINT64_TYPE__ Bits; /* One for each depth of a stretch. */
+typedef struct {
+    ContractScratch blocks;
+    Vector b[STRETCH_DEPTH * MAX_TILE_VECTORS] __attribute__((aligned(CACHE_LINE)));
+    Vector sums[SPARSE_BAND_ROWS * MAX_TILE_VECTORS];
+    Bits nonzeros[(SPARSE_BAND_ROWS + 1) * MAX_DEPTH_BLOCK / LANES];
+    T a[SPARSE_BAND_ROWS * (MAX_DEPTH_BLOCK + LINE_ELEMENTS)];
+    i64 a_rows[SPARSE_BAND_ROWS + ROWS_AHEAD], a_depths[MAX_DEPTH_BLOCK];
+} SparseScratch;
+_Static_assert(!T_IS_FLOAT || sizeof(SparseScratch) <= SCRATCH_BYTES, "a band must fit a thread's scratch");
+
+INLINE Bits nonzero_lanes(Vector x) {
+#if defined(__AVX512F__) && VECTOR_BYTES == 64
+    return __builtin_ia32_cmpps512_mask((Words)x, (Words){0}, 4 /* Unequal, or NaN. */, -1, 4 /* Usual rounding. */);
+#elif defined(__AVX__) && VECTOR_BYTES == 32
+    return __builtin_ia32_movmskps256((Words)(x != 0));
+#else
+    const __auto_type is_set = x != 0;
+    Bits bits = 0;
+    UNROLL for (int l = 0; l < LANES; l++) bits |= is_set[l] & 1 << l;
+    return bits;
+#endif
+}
+
+INLINE Bits find_nonzeros(const T *a, i64 length) {
+    Bits bits = 0;
+    if (length < STRETCH_DEPTH) EACH_VECTOR(k, length) bits |= nonzero_lanes(*(const Vector *)(a + k)) << k;
+    else UNROLL for (int k = 0; k < STRETCH_DEPTH; k += LANES) bits |= nonzero_lanes(*(const Vector *)(a + k)) << k;
+    return bits;
+}
+
+INLINE Bits lowest_bit(Bits bits) {
+#ifdef __x86_64__ /* A compiler may choose `bsf`, which is slow on AMD's CPUs. Any that lacks this runs it as that. */
+    __asm__("tzcnt %0, %0" : "+r"(bits) : : "cc");
+    return bits;
+#else
+    return __builtin_ctzll(bits);
+#endif
+}
+
+INLINE void add_terms(Vector *sums, const T *a, const Vector *b, Bits nonzeros, const int vectors) {
+    __asm__("" : "+r"(a)); /* Keeps GCC from adding its parts at every term. */
+    for (; nonzeros; nonzeros &= nonzeros - 1) {
+        const Bits k = lowest_bit(nonzeros);
+        const Vector *row = b + k * vectors;
+        __asm__("" : "+r"(row)); /* An indexed address costs Intel's CPUs a second operation. */
+        UNROLL for (int v = 0; v < vectors; v++) sums[v] += a[k] * row[v];
+    }
+}
+
+/* Some depths of a strip. A band's first strip finds the `nonzeros` of each row, for the others too. */
+typedef struct { i64 first, length; Bits *nonzeros; int finds_them; } Stretch;
+
+/* Returns 0 if any element is infinite or NaN, since zero times that is not zero. */
+INLINE int copy_stretch(Vector *to, const Block *strip, i64 panel_stride, Stretch at, const int vectors) {
+    const i64 stride = strip->b_stride ? strip->b_stride : TILE_COLUMNS, across = vector_stride(strip);
+    const T *b = strip->panel + at.first * stride;
+    Vector zeros[STRIP_VECTORS] = {0};
+    for (i64 k = 0; k < at.length; k++, b += stride)
+        UNROLL for (int v = 0; v < vectors; v++) {
+            const Vector x = *(const Vector *)IN_PANELS(b, v);
+            *to++ = x, zeros[v % STRIP_VECTORS] += x * 0;
+        }
+    UNROLL for (int v = 1; v < STRIP_VECTORS; v++) zeros[0] += zeros[v];
+    return !nonzero_lanes(zeros[0]);
+}
+
+/* What the tiles of so many panels would fetch at depth `k`. */
+INLINE void fetch_for_panels(const NextBlock *next, i64 k, const int panels) {
+    const char *at = next->first.first.at + k * next->first.first.step;
+    for (i64 row = 0; row < next->rows; row += TILE_ROWS, at += next->first.shift)
+        UNROLL for (int p = 0; p < panels; p++) __builtin_prefetch(at + p * next->panel_shift, 0, 2);
+}
+
+INLINE int multiply_stretch(const Block *strip, i64 panel_stride, const NextBlock *next, Stretch at, SparseScratch *s,
+                            const int vectors) {
+    if (!copy_stretch(s->b, strip, panel_stride, at, vectors)) return 0;
+    const T *a = strip->a + strip->a_depths[at.first];
+    const i64 rows = strip->rows, *a_rows = strip->a_rows, fetched = next->rows ? at.length : 0;
+    const int is_last = at.first + at.length == strip->depth;
+    Vector *kept = s->sums;
+    if (at.finds_them) at.nonzeros[0] = find_nonzeros(a + a_rows[0], at.length);
+    for (i64 i = 0; i < rows; i++, kept += vectors) {
+        if (at.finds_them) { /* A row ahead, so that the mispredicted end of this one costs less. */
+            at.nonzeros[i + 1] = find_nonzeros(a + a_rows[i + 1], at.length);
+            UNROLL for (int k = 0; k < STRETCH_DEPTH; k += LINE_ELEMENTS) __builtin_prefetch(a + a_rows[i + ROWS_AHEAD] + k, 0, 2);
+        }
+        for (i64 k = i; k < fetched; k += rows) fetch_for_panels(next, at.first + k, vectors / TILE_VECTORS);
+        TileSums sums;
+        if (at.first) UNROLL for (int v = 0; v < vectors; v++) sums[0][v] = kept[v];
+        else UNROLL for (int v = 0; v < vectors; v++) sums[0][v] = (Vector){0};
+        add_terms(sums[0], a + a_rows[i], s->b, at.nonzeros[i], vectors);
+        if (is_last) finish_sums(strip, i, sums, 1, vectors, 0);
+        else UNROLL for (int v = 0; v < vectors; v++) kept[v] = sums[0][v];
+    }
+    return 1;
+}
+
+/* Returns 0, with nothing stored, if b allows no skipping. */
+OUT_OF_LINE int multiply_strip(const Block *strip, i64 panel_stride, const NextBlock *next, int is_first, SparseScratch *s) {
+    Stretch at = {0, 0, s->nonzeros, is_first};
+    for (i64 run = 0; at.first < strip->depth; at.first += at.length, run -= at.length, at.nonzeros += strip->rows + 1) {
+        if (!run) run = run_length(strip->a_depths + at.first, strip->depth - at.first);
+        at.length = ceil_div(run, ceil_div(run, STRETCH_DEPTH));
+#define IF_WIDTH(vectors) \
+    vectors % TILE_VECTORS == 0 && strip->columns == vectors * LANES ? multiply_stretch(strip, panel_stride, next, at, s, vectors) :
+        if (!(IF_WIDTH(8) IF_WIDTH(10) IF_WIDTH(12) 0)) return 0;
+    }
+    return 1;
+}
+
+/* The last strip takes in the panels that are too few for another. */
+INLINE i64 strip_columns(i64 left) {
+    const i64 narrowest = STRIP_VECTORS * LANES;
+    if (left < narrowest) return 0;
+    return left < 2 * narrowest ? least(left - left % TILE_COLUMNS, MAX_TILE_VECTORS * LANES) : narrowest;
+}
+
+/* Copies a band of a transposed a, so that each row's depths lie side by side. */
+OUT_OF_LINE void turn_band(Block *band, SparseScratch *s) {
+    const i64 stride = (ceil_div(band->depth, LINE_ELEMENTS) | 1) * LINE_ELEMENTS, *depths = band->a_depths;
+    EACH_VECTOR(k, band->depth)
+        for (i64 top = 0, run; top < band->rows; top += run) {
+            run = run_length(band->a_rows + top, band->rows - top);
+            const T *from = band->a + band->a_rows[top];
+            T *to = s->a + top * stride + k;
+            if (run < LANES)
+                for (i64 i = 0; i < run; i++) UNROLL for (int l = 0; l < LANES; l++) to[i * stride + l] = from[i + depths[k + l]];
+            else EACH_VECTOR(i, run) {
+                Vector x[LANES];
+                UNROLL for (int l = 0; l < LANES; l++) x[l] = *(const Vector *)(from + i + depths[k + l]);
+                transpose_square(x);
+                UNROLL for (int l = 0; l < LANES; l++) *(Vector *)(to + (i + l) * stride) = x[l];
+            }
+        }
+    for (i64 i = 0; i < band->rows + ROWS_AHEAD; i++) s->a_rows[i] = least(i, band->rows - 1) * stride;
+    for (i64 k = 0; k < band->depth; k++) s->a_depths[k] = k;
+    band->a = s->a, band->a_rows = s->a_rows, band->a_depths = s->a_depths;
+}
+
+/* Whether the offsets come in runs that fill a vector, and on average half a stretch. */
+INLINE int has_long_runs(const i64 *offsets, i64 count) {
+    i64 runs = 0;
+    for (i64 at = 0, length; at < count; at += length, runs++)
+        if ((length = run_length(offsets + at, count - at)) < LANES) return 0;
+    return runs * STRETCH_DEPTH <= 2 * count;
+}
+
+/* Of so many elements in the first `rows`, which the golden ratio spreads over the depth. */
+INLINE i64 sample_zeros(const Block *block, i64 rows, const i64 samples) {
+    i64 zeros = 0;
+    for (i64 n = 0; n < samples; n++)
+        zeros += block->a[block->a_rows[n * rows / samples] + block->a_depths[(n * 40503 & 0xffff) * block->depth >> 16]] == 0;
+    return zeros;
+}
+
+OUT_OF_LINE i64 skip_zeros(const ContractTask *t, const Block *block, i64 panel_stride, NextBlock next, BlockEnding ending) {
+    if (block->rows < MIN_SPARSE_ROWS || block->depth < STRETCH_DEPTH / 2 || !strip_columns(block->columns)) return 0;
+    /* A dense block costs only a glance at what the first tile reads anyway. */
+    if (sample_zeros(block, 4, 16) < 2 || sample_zeros(block, block->rows, SAMPLES) < SAMPLED_ZEROS_TO_SKIP) return 0;
+    const int is_transposed = !has_long_runs(block->a_depths, block->depth);
+    if (is_transposed && run_length(block->a_rows, block->rows) < LANES) return 0;
+
+    SparseScratch *s = (SparseScratch *)t->s;
+    const i64 band_rows = ceil_div(block->rows, ceil_div(block->rows, SPARSE_BAND_ROWS));
+    i64 done = 0;
+    for (i64 i = 0; i < block->rows; i += band_rows, next.rows = 0) {
+        Block strip = *block;
+        strip.rows = least(band_rows, block->rows - i), strip.a_rows += i, strip.c_rows += i, strip.column = ending.column;
+        if (is_transposed) turn_band(&strip, s);
+        for (done = 0; (strip.columns = strip_columns(block->columns - done)); done += strip.columns) {
+            if (!multiply_strip(&strip, panel_stride, &next, !done, s)) break; /* As every band will, here. */
+            if (ending.epilogue && !block->stages.are_used) run_epilogue(ending.epilogue, ending.row + i, strip.column, strip.rows, strip.columns);
+            skip_columns(&strip, &next, strip.columns, panel_stride);
+        }
+    }
+    return done;
+}
