@@ -118,10 +118,8 @@ OUT_OF_LINE void load_zeros(const Stretch *stretch, Decoder *decoder, i64 group)
            decoder->biases, decoder->biases);
 }
 
-OUT_OF_LINE void load_group(const Stretch *stretch, Decoder *decoder, i64 group) {
+OUT_OF_LINE void load_scales(const Stretch *stretch, Decoder *decoder, i64 group) {
     const Decoding *d = stretch->decoding;
-    if (decoder->group == group) return;
-    load_zeros(stretch, decoder, decoder->group = group);
     decode(d->scale_format, scales_at(stretch, group, stretch->start), stretch->length, d->scales_down, &decoder->fields, 0, decoder->scales);
     if (d->scale_format == PLAIN) apply(d->rounding, ROUND, decoder->scales, 0, 0, stretch->length);
 }
@@ -141,7 +139,10 @@ INLINE void load_runs(const Stretch *stretch, Decoder *decoder, i64 line) {
 OUT_OF_LINE void decode_stretch(const Stretch *stretch, Decoder *decoder, i64 line, Vector *weights) {
     const Decoding *d = stretch->decoding;
     const i64 length = stretch->length, line_bytes = stretch->line_bytes;
-    if (d->groups == ACROSS) load_group(stretch, decoder, stretch->groups[line]);
+    if (d->groups == ACROSS && decoder->group != stretch->groups[line]) {
+        decoder->group = stretch->groups[line];
+        load_zeros(stretch, decoder, decoder->group), load_scales(stretch, decoder, decoder->group);
+    }
     if (d->groups == ALONG) load_runs(stretch, decoder, line);
     i64 stored = line;
     if (d->format == SHARED) {

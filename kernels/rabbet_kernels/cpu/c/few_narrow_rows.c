@@ -45,16 +45,18 @@ INLINE void add_narrow_lines(const int format, const int loops, const i64 rows, 
     }
 }
 
-/* Lines that share their biases and scales, which the decoder has loaded. */
-OUT_OF_LINE void add_listed_lines(const Piece *piece, FewRowsScratch *scratch, const i64 *listed, i64 count) {
+/* Lines of one group, or of weights that have none. */
+OUT_OF_LINE void add_listed_lines(const Piece *piece, FewRowsScratch *scratch, i64 group, const i64 *listed, i64 count) {
     const FewRowsArgs *args = piece->args;
+    const Stretch *stretch = &piece->stretch;
     if (args->by_words) {
-        arrange_biases(scratch->decoder.biases, piece->stretch.length);
-        if (args->is_decoded) to_field_order(scratch->decoder.scales, piece->stretch.length);
-        if (args->is_decoded) add_narrow_lines(NIBBLES, BY_ROUNDED_WORDS, 1, piece, scratch, listed, count);
-        else add_narrow_lines(NIBBLES, BY_WORDS, 1, piece, scratch, listed, count);
-        return;
+        load_field_biases(stretch, &scratch->decoder, group);
+        if (!args->is_decoded) return add_narrow_lines(NIBBLES, BY_WORDS, 1, piece, scratch, listed, count);
+        load_scales(stretch, &scratch->decoder, group);
+        to_field_order(scratch->decoder.scales, stretch->length);
+        return add_narrow_lines(NIBBLES, BY_ROUNDED_WORDS, 1, piece, scratch, listed, count);
     }
+    if (stretch->decoding->groups == ACROSS && !args->is_decoded) load_zeros(stretch, &scratch->decoder, group);
 #define CASE(format)                                                                                    \
     case format:                                                                                        \
         if (args->rows == 1) add_narrow_lines(format, BY_VECTORS, 1, piece, scratch, listed, count);    \
@@ -64,12 +66,10 @@ OUT_OF_LINE void add_listed_lines(const Piece *piece, FewRowsScratch *scratch, c
 #undef CASE
 }
 
-/* A stable merge sort, which has nothing to do unless GPTQ has shuffled the groups. */
+/* A stable merge sort. */
 OUT_OF_LINE void sort_by_group(i64 *lines, i64 count, const i64 *groups) {
-    i64 half = 1, earlier[count / 2 + 1];
-    while (half < count && groups[lines[half - 1]] <= groups[lines[half]]) half++;
-    if (half >= count) return;
-    half = count / 2;
+    if (count < 2) return;
+    i64 half = count / 2, earlier[half];
     sort_by_group(lines, half, groups), sort_by_group(lines + half, count - half, groups);
     __builtin_memcpy(earlier, lines, half * sizeof *lines);
     for (i64 i = 0, j = half; i < half;) {
@@ -78,48 +78,68 @@ OUT_OF_LINE void sort_by_group(i64 *lines, i64 count, const i64 *groups) {
     }
 }
 
+/* They are, unless GPTQ has shuffled them. */
+INLINE int are_in_order(const i64 *groups, i64 count) {
+    typedef i64 Groups __attribute__((vector_size(VECTOR_BYTES), aligned(8)));
+    Groups steps = {0};
+    i64 any = 0, i = 1;
+    for (; i + LANES / 2 <= count; i += LANES / 2) steps |= *(const Groups *)(groups + i) - *(const Groups *)(groups + i - 1);
+    for (; i < count; i++) any |= groups[i] - groups[i - 1];
+    UNROLL for (int l = 0; l < LANES / 2; l++) any |= steps[l];
+    return any >= 0;
+}
+
+/* How many of the sorted lines are in the group of the first. */
+INLINE i64 group_size(const i64 *lines, i64 count, const i64 *groups) {
+    i64 last = 0;
+    for (i64 step = MAX_SUMMED / 2; step; step /= 2)
+        if (last + step < count && groups[lines[last + step]] == groups[*lines]) last += step;
+    return last + 1;
+}
+
 /* Moves a group's sums, times their scales, into the totals. */
-OUT_OF_LINE void add_to_totals(const Piece *piece, FewRowsScratch *scratch, i64 vectors) {
+OUT_OF_LINE void add_to_totals(const Piece *piece, FewRowsScratch *scratch) {
     const i64 rows = piece->args->rows, length = piece->stretch.length;
-    if (piece->args->by_words) from_field_order(scratch->sums, length);
-    for (i64 row = 0; row < rows; row++)
-        for (i64 j = 0, i = row; j < length; j += LANES, i += rows)
-            scratch->totals[i] += scratch->sums[i] * load_vector((const float *)scratch->scales + j, j + LANES > length ? length - j : 0);
-    __builtin_memset(scratch->sums, 0, vectors * rows * sizeof(Vector));
+    const char *scales = scratch->scales;
+    Vector *sums = scratch->sums, *totals = scratch->totals;
+    if (piece->args->by_words)
+        for (i64 j = 0; j < length; j += CHUNK, sums += 8, totals += 8) {
+            Vector x[8];
+            UNROLL for (int v = 0; v < 8; v++) x[v] = sums[v], sums[v] = (Vector){0};
+            from_field_order(x, CHUNK);
+            if (j + CHUNK <= length) UNROLL for (int v = 0; v < 8; v++) totals[v] += x[v] * ((const Vector *)scales)[j / LANES + v];
+            else UNROLL for (int v = 0; v < 8; v++) totals[v] += x[v] * load_words_left(scales, j + v * LANES, length);
+        }
+    else
+        for (i64 j = 0; j < length; j += LANES)
+            for (i64 row = 0; row < rows; row++) *totals++ += *sums * load_words_left(scales, j, length), *sums++ = (Vector){0};
 }
 
-/* Takes the lines group by group, in whatever order they are stored. Returns their sums. */
-INLINE Vector *add_groups(const Piece *piece, FewRowsScratch *scratch, i64 *lines, i64 vectors) {
-    const Stretch *stretch = &piece->stretch;
-    const i64 *groups = stretch->groups, are_scaled = piece->args->is_decoded;
-    if (!are_scaled) __builtin_memset(scratch->totals, 0, vectors * piece->args->rows * sizeof(Vector));
-    sort_by_group(lines, piece->lines, groups);
-    for (i64 first = 0, end = 0; first < piece->lines; first = end) {
-        const i64 group = groups[lines[first]];
-        while (end < piece->lines && groups[lines[end]] == group) end++;
-        if (are_scaled) load_group(stretch, &scratch->decoder, group);
-        else load_zeros(stretch, &scratch->decoder, group), scratch->scales = scales_at(stretch, group, stretch->start);
-        add_listed_lines(piece, scratch, lines + first, end - first);
-        if (!are_scaled) add_to_totals(piece, scratch, vectors);
-    }
-    return are_scaled ? scratch->sums : scratch->totals;
-}
-
-/* For weights with contiguous rows. */
+/* For weights with contiguous rows. It takes them group by group, in whatever order they are stored. */
 KERNEL(sum_of_narrow_rows, FewRowsArgs) {
     const Piece piece = piece_of(args, operands, task);
-    const Decoding *decoding = piece.stretch.decoding;
+    const Stretch *stretch = &piece.stretch;
+    const i64 *groups = stretch->decoding->groups == ACROSS ? stretch->groups : 0;
+    const int scales_sums = groups && !args->is_decoded;
     FewRowsScratch *own = scratch;
-    const i64 vectors = ceil_div(piece.columns, CHUNK) * CHUNK / LANES;
-    Vector *sums = __builtin_memset(own->sums, 0, vectors * args->rows * sizeof(Vector));
+    const i64 bytes = ceil_div(piece.columns, CHUNK) * CHUNK * args->rows * sizeof(float);
+    __builtin_memset(own->sums, 0, bytes), __builtin_memset(own->totals, 0, scales_sums * bytes);
+    start_decoder(stretch, &own->decoder);
+
     i64 lines[MAX_SUMMED];
     for (i64 i = 0; i < piece.lines; i++) lines[i] = piece.first_line + i;
-    start_decoder(&piece.stretch, &own->decoder);
-    own->scales = 0;
-    if (decoding->groups == ACROSS) sums = add_groups(&piece, own, lines, vectors);
-    else add_listed_lines(&piece, own, lines, piece.lines);
-    if (args->by_words && sums == own->sums) from_field_order(sums, piece.columns);
-    store_line_sums(&piece, sums, decoding->divisors == ALONG && !args->is_decoded ? piece.stretch.divisors + piece.first_column : 0);
+    if (groups && !are_in_order(groups + piece.first_line, piece.lines)) sort_by_group(lines, piece.lines, groups);
+    for (i64 first = 0, count; first < piece.lines; first += count) {
+        const i64 group = groups ? groups[lines[first]] : 0;
+        count = groups ? group_size(lines + first, piece.lines - first, groups) : piece.lines;
+        own->scales = scales_sums ? scales_at(stretch, group, stretch->start) : 0;
+        add_listed_lines(&piece, own, group, lines + first, count);
+        if (scales_sums) add_to_totals(&piece, own);
+    }
+
+    if (args->by_words && !scales_sums) from_field_order(own->sums, piece.columns);
+    const int divides = stretch->decoding->divisors == ALONG && !args->is_decoded;
+    store_line_sums(&piece, scales_sums ? own->totals : own->sums, divides ? stretch->divisors + piece.first_column : 0);
     finish_piece(&piece, operands);
     return 0;
 }

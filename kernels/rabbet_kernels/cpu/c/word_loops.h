@@ -12,22 +12,21 @@
 #define CHUNK (8 * LANES)
 #define LOAD_AGAIN __asm__("" ::: "memory") /* Or GCC keeps each bias, and runs out of registers. */
 
-INLINE void zip_chunk(Vector *chunk, const int rounds) {
-    Vector x[8], y[8];
-    UNROLL for (int f = 0; f < 8; f++) x[f] = chunk[f];
+/* Shuffles `count` vectors like a deck of cards. Each round rotates the bits of an element's position. */
+INLINE void riffle(Vector *x, const int count, const int rounds) {
     UNROLL for (int round = 0; round < rounds; round++) {
-        UNROLL for (int f = 0; f < 8; f++) y[f] = zip(x[f / 2], x[4 + f / 2], f % 2 * LANES / 2);
-        UNROLL for (int f = 0; f < 8; f++) x[f] = y[f];
+        Vector y[8];
+        UNROLL for (int i = 0; i < count; i++) y[i] = zip(x[i / 2], x[(count + i) / 2], i % 2 * LANES / 2);
+        UNROLL for (int i = 0; i < count; i++) x[i] = y[i];
     }
-    UNROLL for (int f = 0; f < 8; f++) chunk[f] = x[f];
 }
 
 OUT_OF_LINE void to_field_order(Vector *x, i64 length) {
-    for (i64 i = 0; i * CHUNK < length; i++) zip_chunk(x + 8 * i, __builtin_ctz(LANES));
+    for (i64 i = 0; i * CHUNK < length; i++) riffle(x + 8 * i, 8, __builtin_ctz(LANES));
 }
 
 INLINE void from_field_order(Vector *x, i64 length) {
-    for (i64 i = 0; i * CHUNK < length; i++) zip_chunk(x + 8 * i, 3);
+    for (i64 i = 0; i * CHUNK < length; i++) riffle(x + 8 * i, 8, 3);
 }
 
 /* The four fields of a word's low or high half, without a sign. */
@@ -38,8 +37,8 @@ INLINE uint32_v half_words(uint32_v words, const int half, uint32_v signs) {
 INLINE uint32_v signs_of(const Decoding *decoding) { return constant(uint32, decoding->is_signed ? 0x88888888 : 0); }
 #define FIELD_MASK(f) ((150 - 4 * (f)) << 23 | (0xffff ^ 15 << 4 * (f)))
 INLINE Vector field_of(uint32_v halves, const int f) { return (Vector)(halves | FIELD_MASK(f)); }
-/* Takes a bias for `Fields` to that for a field. Neither step rounds. */
-INLINE Vector field_bias(Vector bias, const int f) { return bias - 0x1p23f + field_of(constant(uint32, 0), f); }
+/* What a field is if its code stands for a weight of 0. */
+INLINE Vector field_bias(Vector code, const int f) { return code + field_of(constant(uint32, 0), f); }
 
 /* The scale is a half, so the product is exact. Next to `shift` times itself, floats are spaced as
    halves are next to it, and so the adder rounds it to one. */
@@ -65,10 +64,24 @@ INLINE void fetch_next_lines(const StreamLines lines, i64 chunk, i64 length, i64
         UNROLL for (int s = 0; s < STREAMS; s++) __builtin_prefetch(lines[s] + chunk * VECTOR_BYTES + 2 * STREAMS * line_bytes);
 }
 
-OUT_OF_LINE void arrange_biases(Vector *biases, i64 length) {
-    for (const Vector *end = biases + ceil_div(length, LANES); biases < end; biases += 8) {
-        zip_chunk(biases, __builtin_ctz(LANES));
-        UNROLL for (int f = 0; f < 8; f++) biases[f] = field_bias(biases[f], f % 4);
+/* Up to a vector of the words from `first` on, of `count`. */
+INLINE Vector load_words_left(const void *p, i64 first, i64 count) {
+    return first < count ? load_vector((const float *)p + first, count - first < LANES ? count - first : 0) : (Vector){0};
+}
+
+/* In field order, for groups that lie across the lines or none. It fetches the next group's zeros. */
+OUT_OF_LINE void load_field_biases(const Stretch *stretch, Decoder *decoder, i64 group) {
+    const Decoding *d = stretch->decoding;
+    const char *zeros = zeros_at(stretch, group, stretch->start);
+    const i64 words = d->groups ? stretch->length / 4 : 0, next = d->zeros_down;
+    const uint32_v flips = decoder->of_zeros.flips;
+    const float excess = decoder->of_zeros.offset - (decoder->fields.offset - 0x1p23f);
+    for (i64 chunk = 0, chunks = ceil_div(stretch->length, CHUNK); chunk < chunks; chunk++) {
+        __builtin_prefetch(zeros + chunk * CHUNK + next);
+        Vector x[2] = {load_words_left(zeros, 2 * chunk * LANES, words), load_words_left(zeros, (2 * chunk + 1) * LANES, words)};
+        riffle(x, 2, __builtin_ctz(LANES));
+        UNROLL for (int f = 0; f < 8; f++)
+            decoder->biases[8 * chunk + f] = field_bias((Vector)((uint32_v)x[f / 4] >> f % 4 * 8 & 255 ^ flips) - excess, f % 4);
     }
 }
 
@@ -131,8 +144,8 @@ INLINE void dot_words(const int is_rounded, const Piece *piece, const Decoder *d
     to_field_order(__builtin_memcpy(a, (const float *)stretch->a + stretch->start, length * sizeof(float)), length);
     _Alignas(CACHE_LINE) Vector biases_by_zero[256][4]; /* Whole vectors need no instruction of their own. */
     for (int zero = 0; zero < (d->groups ? 256 : 1); zero++) {
-        const float bias = bias_for(d, decoder, zero);
-        UNROLL for (int f = 0; f < 4; f++) biases_by_zero[zero][f] = field_bias(constant(float32, bias), f);
+        const float code = bias_for(d, decoder, zero) - 0x1p23f;
+        UNROLL for (int f = 0; f < 4; f++) biases_by_zero[zero][f] = field_bias(constant(float32, code), f);
     }
 
     const Run *const runs = decoder->runs, *const end_of_runs = runs + decoder->run_count;
