@@ -19,11 +19,23 @@ from rabbet_kernels.errors import DeviceError
 # compiler takes from the steps while it runs. The cache repays the rest.
 WORTH_COMPILING = 2 * 10**11
 _PLANS_WORTH_COMPILING = 6
-_LOOPS_PER_JOB = 64  # Starting a compiler takes far longer than one more loop.
+_LOOPS_PER_JOB = 64
+# A compiler takes as long over a loop on one number as over any other. Such loops are most of a
+# step's, and wait until they have done enough work of their own.
+_WORK_LEFT_OUT = 0.02
+
+
+def _heaviest(works: Mapping[Source, int]) -> list[Source]:
+    chosen, left = list[Source](), (total := sum(works.values()))
+    for source in heapq.nlargest(_LOOPS_PER_JOB, works, works.__getitem__):
+        if left >= _WORK_LEFT_OUT * total:
+            chosen.append(source)
+            left -= works[source]
+    return chosen
 
 
 class Background:
-    """Once the interpreter has done enough `work`, one compiler at a time takes all that waits."""
+    """Whenever the interpreter has done enough `work`, a compiler takes the loops that do most."""
 
     def __init__(self, toolchain: Toolchain, cache: KernelCache) -> None:
         self.news = 0  # It changes whenever `request` may give another answer.
@@ -75,31 +87,32 @@ class Background:
 
     def _work(self) -> None:
         try:
-            while job := self._start_job():
-                status = job.wait()
-                with self._lock:
-                    if job is not self._job:  # It was stopped.
-                        continue
-                    if status:
-                        raise job.failure(status)
-                    self._cache.add(job.library, job.sources)
-                    self._announce(job.sources)
+            if job := self._start_job():
+                self._take_result(job, job.wait())
         except (DeviceError, OSError) as error:
             self._give_up(error)
+        finally:
+            with self._lock:
+                self._close_job()
+                self._is_working = False
 
     def _start_job(self) -> CompilerJob | None:
         with self._lock:
-            self._close_job()
-            while self._waiting and not self._has_stopped:
-                sources = heapq.nlargest(_LOOPS_PER_JOB, self._waiting, self._waiting.__getitem__)
-                if stored := [*filter(self._cache.stored, sources)]:  # By another process.
-                    self._announce(stored)
-                    continue
-                self._job = CompilerJob(sources)
+            self._announce([*filter(self._cache.stored, self._waiting)])  # By another process.
+            if self._waiting and not self._has_stopped:
+                self._job = CompilerJob(_heaviest(self._waiting))
                 self._job.start(self._toolchain)
-                return self._job
-            self._is_working = False
-            return None
+            return self._job
+
+    def _take_result(self, job: CompilerJob, status: int) -> None:
+        with self._lock:
+            if job is not self._job:  # It was stopped.
+                return
+            if status:
+                raise job.failure(status)
+            self._cache.add(job.library, job.sources)
+            self._announce(job.sources)
+            self.work = 0  # Most of it was theirs.
 
     def _announce(self, sources: Collection[Source]) -> None:
         for source in sources:

@@ -152,6 +152,25 @@ def test_no_compiler_starts_until_all_programs_together_have_done_enough_work(ru
     assert not run(code, WORTH_COMPILING=str(10**12)).stderr
 
 
+def test_a_loop_with_little_of_the_work_waits_for_a_later_compiler(run):
+    code = """
+        (folder / "gate").touch()
+        until(lambda: step() and is_compiled())
+        loops = rabbet.jit(lambda x: (rabbet.exp(x), rabbet.sin(x[:30]))).graph(np.tile(x, 200))
+        both = device.load(compile_graph(loops, 0, 0, device))
+        waiting = set()
+        def is_done():
+            both.run(NO_VARIABLES, [np.tile(x, 200)])
+            waiting.add(len(both._swapper._interpreted))
+            return not both._swapper.is_worth_a_look
+        until(is_done)
+        assert waiting == {2, 1}
+        both.settle()
+        assert not both._swapper._interpreted
+    """
+    assert not run(code).stderr
+
+
 def test_many_new_plans_start_the_compiler_too(run):
     code = "[device.load(plan).run(NO_VARIABLES, [x]) for _ in range(5)]; until(runs)"
     assert not run(code, WORTH_COMPILING=str(10**12)).stderr
