@@ -27,6 +27,10 @@ INLINE i64 offset_at(Offsets offsets, i64 i) { return offsets.is_listed ? offset
 /* Memory that a later tile needs, and that this one fetches meanwhile, `step` bytes at each depth. */
 typedef struct { const char *at; i64 step; } Lookahead;
 
+/* A product's panels stay in the L2 cache, and each tile fetches its own from there, so many bytes
+   ahead. Only AVX2 has been timed. Winograd's planes, which are not listed, are nearer. */
+#define PANEL_AHEAD (VECTOR_BYTES == 32 ? 4 * CACHE_LINE : 0)
+
 /* The tile's vectors from `first` up to `vectors`. */
 INLINE void multiply_vectors(TileSums sums, const int rows, const int first, const int vectors, i64 depth, const T *a,
                              Offsets a_rows, Offsets a_depths, const T *b, i64 b_stride, i64 vector_stride,
@@ -38,6 +42,7 @@ INLINE void multiply_vectors(TileSums sums, const int rows, const int first, con
         UNROLL for (int v = first; v < vectors; v++) sums[i][v] = FIRST_SUMS(b + v * LANES);
     }
 #define ADD_PRODUCTS(a_element) do {                                                                \
+    if (PANEL_AHEAD && a_depths.is_listed) __builtin_prefetch((const char *)b + PANEL_AHEAD);       \
     if (fetches) __builtin_prefetch(ahead.at, 0, 2);                                                \
     UNROLL for (int f = 1; f < fetches; f++)                                                        \
         __builtin_prefetch(ahead.at + (SPLITS_PANELS ? f * vector_stride * (i64)sizeof(T) : ahead.step / 2), 0, 2); \
