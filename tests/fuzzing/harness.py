@@ -61,7 +61,6 @@ _LOW_THRESHOLDS = {
     },
     contraction: {
         "_THREAD_PRODUCTS": 512,
-        "_CLASHING_BYTES": 4,
         "_MAX_UNPACKED_PANELS": 0,
         "LONG_SUM": 1,
     },

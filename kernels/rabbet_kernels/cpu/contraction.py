@@ -28,8 +28,7 @@ _MAX_PACKED = 1 << 16  # Elements of b in a thread's scratch.
 _MAX_ROW_BLOCK = 128 * TILE_ROWS
 _MAX_BAND_TILES = 8
 _WIDEST_VECTOR = 16
-_MAX_UNPACKED_DEPTH, _MAX_UNPACKED_PANELS = 64, 4  # Of a transposed a.
-_CLASHING_BYTES = 512  # Lines a multiple of this apart share few of a cache's sets.
+_MAX_UNPACKED_DEPTH, _MAX_UNPACKED_PANELS = 64, 2  # Of a transposed a.
 _OWN_ROWS = range(TILE_ROWS, 257)  # For each thread, in a small product such as an RNN's.
 _FEW_ROWS = 2 * TILE_ROWS  # These read b so seldom that packing it does not pay.
 _ROWS_WORTH_PACKING = 16 * TILE_ROWS
@@ -259,7 +258,6 @@ def contract_args(
     packs_a = (
         not conversion.copies_a
         and row_axes[-1].a_stride == 1
-        and depth_axes[-1].a_stride * ITEMSIZE[a.dtype] % _CLASHING_BYTES == 0
         and block_columns > _MAX_UNPACKED_PANELS * _panel_width(target, product)
         and depth_block > _MAX_UNPACKED_DEPTH
     )

@@ -55,7 +55,7 @@ INLINE void contract_tile(const Block *block, i64 top, const int rows, const int
     EACH_LINE(__builtin_prefetch(block->c + line, 1));
     if (block->stages.operands[RESIDUAL]) EACH_LINE(__builtin_prefetch(block->stages.operands[RESIDUAL] + block->offset + line, 0, 2));
     multiply_tile(sums, rows, vectors, block->depth, block->a, listed(block->a_rows + top), listed(block->a_depths),
-                  block->panel, block->b_stride, vector_stride(block), 1, block->fetches.first);
+                  block->panel, block->b_stride, vector_stride(block), 1, block->fetches.first, 0);
     finish_tile(block, top, sums, rows, vectors);
 }
 
@@ -76,18 +76,13 @@ OUT_OF_LINE void contract_row(const Block *block, i64 panel_stride) {
     finish_sums(block, 0, sums, 1, ROW_VECTORS, 0);
 }
 
-/* Where a is transposed, each depth is a cache line of its own, and those evict each other. */
-OUT_OF_LINE void pack_if_transposed(Block *band, ContractScratch *s) {
-    for (int i = 0; i < TILE_ROWS; i++) {
-        if (band->a_rows[i] != band->a_rows[0] + i) return;
-        s->a_packed_rows[i] = i;
-    }
-    for (i64 k = 0, depth = band->depth; k < depth; k++) {
-        const T *from = band->a + band->a_rows[0] + band->a_depths[k];
-        __builtin_prefetch(from + 2 * TILE_ROWS, 0, 2);
-        __builtin_memcpy(s->a_packed + k * TILE_ROWS, from, TILE_ROWS * sizeof(T));
-        s->a_packed_depths[k] = k * TILE_ROWS;
-    }
+/* Where a is transposed, each depth is a cache line of its own, and those evict each other. So a
+   band's first tile copies them while it multiplies, and then points the band at that copy. */
+OUT_OF_LINE void contract_and_pack(Block *band, ContractScratch *s) {
+    TileSums sums;
+    multiply_tile(sums, TILE_ROWS, TILE_VECTORS, band->depth, band->a + band->a_rows[0], strided(1), listed(band->a_depths),
+                  band->panel, band->b_stride, vector_stride(band), 1, band->fetches.first, s->a_packed);
+    finish_sums(band, 0, sums, TILE_ROWS, TILE_VECTORS, 0);
     band->a = s->a_packed, band->a_rows = s->a_packed_rows, band->a_depths = s->a_packed_depths;
 }
 
@@ -157,7 +152,7 @@ INLINE void contract_block(const ContractTask *t, const Block *block, i64 k, i64
         band.rows = least(t->args->band_rows, block->rows - i), band.a_rows += i, band.c_rows += i;
         Fetches fetches = t->pack_a ? t->pack_a(t, &band, i, k) : next_rows(&band, (const char *)band.a, sizeof(T));
         if (i < next.rows) fetches = next.first, fetches.first.at += i / TILE_ROWS * fetches.shift;
-        if (t->args->packs_a) pack_if_transposed(&band, t->s);
+        const int packs = t->args->packs_a && run_length(band.a_rows, TILE_ROWS) == TILE_ROWS && block->columns > TILE_COLUMNS;
         i64 j = 0;
         for (; band.rows == 1 && band.b_stride && j + ROW_COLUMNS <= block->columns; j += ROW_COLUMNS) {
             band.column = ending.column + j, band.offset = block->offset + j;
@@ -168,7 +163,8 @@ INLINE void contract_block(const ContractTask *t, const Block *block, i64 k, i64
             band.columns = least(TILE_COLUMNS, block->columns - j), band.fetches = fetches;
             band.column = ending.column + j, band.offset = block->offset + j;
             band.b_stride = block->b_stride ? block->b_stride : panel_vectors(band.columns) * LANES;
-            contract_panel(&band);
+            if (packs && !j) contract_and_pack(&band, t->s);
+            else contract_panel(&band);
             band.panel += panel_stride, band.c += TILE_COLUMNS;
             if (i < next.rows) fetches.first.at += next.panel_shift;
             else fetches.first.step = 0;
@@ -192,6 +188,10 @@ INLINE ContractTask start_contracting(const ContractArgs *args, char *const *ope
     list_offsets(&args->row, C, t.first_row, t.rows, s->c_rows);
     repeat_last_row(s->a_rows, t.rows, args->band_rows); /* Also in the next band. */
     repeat_last_row(s->c_rows, t.rows, TILE_ROWS);
+    if (args->packs_a) {
+        for (i64 i = 0; i < TILE_ROWS; i++) s->a_packed_rows[i] = i;
+        for (i64 k = 0; k < args->depth_block; k++) s->a_packed_depths[k] = k * TILE_ROWS;
+    }
     return t;
 }
 

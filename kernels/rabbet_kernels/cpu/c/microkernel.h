@@ -34,7 +34,7 @@ typedef struct { const char *at; i64 step; } Lookahead;
 /* The tile's vectors from `first` up to `vectors`. */
 INLINE void multiply_vectors(TileSums sums, const int rows, const int first, const int vectors, i64 depth, const T *a,
                              Offsets a_rows, Offsets a_depths, const T *b, i64 b_stride, i64 vector_stride,
-                             const int fetches, Lookahead ahead) {
+                             const int fetches, Lookahead ahead, T *copy) {
     const T *row[MAX_TILE_ROWS];
     UNROLL for (int i = 0; i < rows; i++) {
         row[i] = a + offset_at(a_rows, i);
@@ -53,7 +53,11 @@ INLINE void multiply_vectors(TileSums sums, const int rows, const int first, con
 } while (0)
     if (a_depths.is_listed) {
         _Pragma("GCC unroll 2")
-        for (const i64 *k = a_depths.list, *end = k + depth; k < end; k++, b += b_stride) ADD_PRODUCTS(row[i][*k]);
+        for (const i64 *k = a_depths.list, *end = k + depth; k < end; k++, b += b_stride) {
+            const i64 at = *k;
+            ADD_PRODUCTS(row[i][at]);
+            if (!a_rows.is_listed) __builtin_memcpy(copy, a + at, rows * sizeof(T)), copy += rows;
+        }
     } else {
         for (i64 k = 0; k < depth; k++, a += a_depths.stride, b += b_stride) ADD_PRODUCTS(a[offset_at(a_rows, i)]);
     }
@@ -63,14 +67,15 @@ INLINE void multiply_vectors(TileSums sums, const int rows, const int first, con
 /* sums[row][column] = the sum over depth of a[row, depth] * b[depth][column]. At each depth there
    are so many `fetches`, 0 to 2, from `ahead`. Each is good for a step of a cache line. If panels are
    split, there may be one for each vector.
+   A transposed a, whose depths alone are listed, also goes into `copy`, a depth at a time.
    A tile that is too wide for the registers takes two passes. */
 INLINE void multiply_tile(TileSums sums, const int rows, const int vectors, i64 depth, const T *a,
                           Offsets a_rows, Offsets a_depths, const T *b, i64 b_stride, i64 vector_stride,
-                          const int fetches, Lookahead ahead) {
+                          const int fetches, Lookahead ahead, T *copy) {
     const int at_once = vectors < VECTOR_REGISTERS / 8 ? vectors : VECTOR_REGISTERS / 8;
-    multiply_vectors(sums, rows, 0, at_once, depth, a, a_rows, a_depths, b, b_stride, vector_stride, fetches, ahead);
+    multiply_vectors(sums, rows, 0, at_once, depth, a, a_rows, a_depths, b, b_stride, vector_stride, fetches, ahead, copy);
     if (at_once < vectors)
-        multiply_vectors(sums, rows, at_once, vectors, depth, a, a_rows, a_depths, b, b_stride, vector_stride, 0, ahead);
+        multiply_vectors(sums, rows, at_once, vectors, depth, a, a_rows, a_depths, b, b_stride, vector_stride, 0, ahead, copy);
 }
 
 /* Adds the first `wanted` rows of c to the sums. The last vector of a row has only `tail` lanes,

@@ -196,7 +196,7 @@ INLINE int multiply_plane_rows(const PlaneProduct *p, i64 first, const int rows,
     TileSums sums;
     const Lookahead ahead = {(p->ahead.at ?: (const char *)p->b) + first * p->ahead.step * p->depth, rows * p->ahead.step};
     multiply_tile(sums, rows, vectors, p->depth, p->a + first * row_stride, strided(row_stride), strided(p->depth_stride),
-                  p->b, width_of_b(p), is_split(p) ? p->stored_stride : LANES, SPLITS_PANELS && vectors > 1 ? vectors : vectors / 2, ahead);
+                  p->b, width_of_b(p), is_split(p) ? p->stored_stride : LANES, SPLITS_PANELS && vectors > 1 ? vectors : vectors / 2, ahead, 0);
     store_tile(sums, rows, vectors, rows, 0, p->c + first * p->width, strided(p->width), p->accumulate);
     return rows;
 }
