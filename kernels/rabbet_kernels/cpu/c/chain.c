@@ -35,8 +35,7 @@ INLINE void depthwise_tile(const Block *block, i64 top, const int rows, const in
 PANEL_FUNCTION(depthwise)
 
 OUT_OF_LINE void list_pixels(i64 *offsets, i64 lines, i64 line_stride, i64 width, i64 stride) {
-    for (i64 y = 0; y < lines; y++)
-        for (i64 x = 0; x < width; x++) offsets[y * width + x] = y * line_stride + x * stride;
+    for (i64 y = 0; y < lines; y++) count_up(offsets + y * width, width, y * line_stride, stride);
     repeat_last_row(offsets, lines * width, TILE_ROWS);
 }
 

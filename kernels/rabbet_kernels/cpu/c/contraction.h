@@ -188,10 +188,7 @@ INLINE ContractTask start_contracting(const ContractArgs *args, char *const *ope
     list_offsets(&args->row, C, t.first_row, t.rows, s->c_rows);
     repeat_last_row(s->a_rows, t.rows, args->band_rows); /* Also in the next band. */
     repeat_last_row(s->c_rows, t.rows, TILE_ROWS);
-    if (args->packs_a) {
-        for (i64 i = 0; i < TILE_ROWS; i++) s->a_packed_rows[i] = i;
-        for (i64 k = 0; k < args->depth_block; k++) s->a_packed_depths[k] = k * TILE_ROWS;
-    }
+    if (args->packs_a) count_up(s->a_packed_rows, TILE_ROWS, 0, 1), count_up(s->a_packed_depths, args->depth_block, 0, TILE_ROWS);
     return t;
 }
 

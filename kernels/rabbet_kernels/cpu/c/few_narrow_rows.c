@@ -80,12 +80,11 @@ OUT_OF_LINE void sort_by_group(i64 *lines, i64 count, const i64 *groups) {
 
 /* They are, unless GPTQ has shuffled them. */
 INLINE int are_in_order(const i64 *groups, i64 count) {
-    typedef i64 Groups __attribute__((vector_size(VECTOR_BYTES), aligned(8)));
-    Groups steps = {0};
+    Longs steps = {0};
     i64 any = 0, i = 1;
-    for (; i + LANES / 2 <= count; i += LANES / 2) steps |= *(const Groups *)(groups + i) - *(const Groups *)(groups + i - 1);
+    for (; i + LONG_LANES <= count; i += LONG_LANES) steps |= *(const Longs *)(groups + i) - *(const Longs *)(groups + i - 1);
     for (; i < count; i++) any |= groups[i] - groups[i - 1];
-    UNROLL for (int l = 0; l < LANES / 2; l++) any |= steps[l];
+    UNROLL for (int l = 0; l < LONG_LANES; l++) any |= steps[l];
     return any >= 0;
 }
 
@@ -127,7 +126,7 @@ KERNEL(sum_of_narrow_rows, FewRowsArgs) {
     start_decoder(stretch, &own->decoder);
 
     i64 lines[MAX_SUMMED];
-    for (i64 i = 0; i < piece.lines; i++) lines[i] = piece.first_line + i;
+    count_up(lines, piece.lines, piece.first_line, 1);
     if (groups && !are_in_order(groups + piece.first_line, piece.lines)) sort_by_group(lines, piece.lines, groups);
     for (i64 first = 0, count; first < piece.lines; first += count) {
         const i64 group = groups ? groups[lines[first]] : 0;

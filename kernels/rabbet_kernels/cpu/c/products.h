@@ -10,6 +10,17 @@ INLINE i64 stride_in(const ProductAxis *axis, int operand) {
     return operand == A ? axis->a_stride : operand == B ? axis->b_stride : axis->c_stride;
 }
 
+#define LONG_LANES (VECTOR_BYTES / 8)
+typedef i64 Longs __attribute__((vector_size(VECTOR_BYTES), aligned(8)));
+
+/* to[i] = first + i * stride */
+INLINE void count_up(i64 *to, i64 count, i64 first, i64 stride) {
+    Longs steps;
+    UNROLL for (int l = 0; l < LONG_LANES; l++) steps[l] = l * stride;
+    for (; count >= LONG_LANES; count -= LONG_LANES, to += LONG_LANES, first += LONG_LANES * stride) *(Longs *)to = steps + first;
+    for (; count > 0; count--, first += stride) *to++ = first;
+}
+
 OUT_OF_LINE void list_offsets(const ProductIndex *index, int operand, i64 first, i64 count, i64 *offsets) {
     const ProductAxis *axes = ITEMS(index->axes);
     const i64 last = index->axes.count - 1, size = axes[last].size, stride = stride_in(axes + last, operand);
@@ -18,8 +29,8 @@ OUT_OF_LINE void list_offsets(const ProductIndex *index, int operand, i64 first,
         at[i] = first % axes[i].size;
         if (i < last) start += at[i] * stride_in(axes + i, operand);
     }
-    for (i64 from = at[last]; count > 0; count -= size - from, from = 0) {
-        for (i64 x = from, end = least(size, from + count); x < end; x++) *offsets++ = start + x * stride;
+    for (i64 from = at[last]; count > 0; count -= size - from, offsets += size - from, from = 0) {
+        count_up(offsets, least(size - from, count), start + from * stride, stride);
         for (i64 i = last - 1; i >= 0; at[i--] = 0) {
             start += stride_in(axes + i, operand);
             if (++at[i] < axes[i].size) break;

@@ -151,8 +151,8 @@ OUT_OF_LINE void turn_band(Block *band, SparseScratch *s) {
                 UNROLL for (int l = 0; l < LANES; l++) *(Vector *)(to + (i + l) * stride) = x[l];
             }
         }
-    for (i64 i = 0; i < band->rows + ROWS_AHEAD; i++) s->a_rows[i] = least(i, band->rows - 1) * stride;
-    for (i64 k = 0; k < band->depth; k++) s->a_depths[k] = k;
+    count_up(s->a_rows, band->rows, 0, stride), repeat_last_row(s->a_rows, band->rows, ROWS_AHEAD);
+    count_up(s->a_depths, band->depth, 0, 1);
     band->a = s->a, band->a_rows = s->a_rows, band->a_depths = s->a_depths;
 }
 
