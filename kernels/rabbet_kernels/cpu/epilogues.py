@@ -1,15 +1,16 @@
 """Hands a pointwise loop to the launch that makes its operand."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
 from rabbet_kernels.common.expressions import DTYPES
 from rabbet_kernels.cpu.bytecode import translate
 from rabbet_kernels.cpu.epilogue_source import epilogue_kernel
-from rabbet_kernels.cpu.launch import Launch
+from rabbet_kernels.cpu.launch import Kernel, Launch
 from rabbet_kernels.cpu.loop_source import Access, Pointer
-from rabbet_kernels.cpu.stages import list_stages
+from rabbet_kernels.cpu.stages import list_stages, staged_epilogue
 from rabbet_kernels.cpu.target import Target
 from rabbet_kernels.ir.dtypes import ITEMSIZE
 from rabbet_kernels.ir.memory import View
@@ -38,6 +39,14 @@ def _heir(loop: Epilogue) -> View | None:
     return next(alike, None) if loop.is_only_reader else None
 
 
+def _generated(target: Target, loop: Epilogue, matrices: Sequence[View]) -> Kernel:
+    pointers = tuple(Pointer(i, view.dtype, _access(view)) for i, view in enumerate(matrices))
+    per_column = frozenset(i for i, view in enumerate(matrices) if view.strides == (0, 1))
+    kernel = epilogue_kernel(target.vector_bytes, pointers, per_column, loop.body, loop.results)
+    repeated = per_column if matrices[0].shape[0] > 1 else frozenset()
+    return kernel._replace(bytecode=translate(pointers, repeated, loop.body, loop.results))
+
+
 def with_epilogue(target: Target, launch: Launch, loop: Epilogue) -> Launch | None:
     """None if the launch cannot take the loop."""
     product, columns = loop.product, launch.result_columns
@@ -51,15 +60,10 @@ def with_epilogue(target: Target, launch: Launch, loop: Epilogue) -> Launch | No
     if len(matrices) < len(views):
         return None
 
-    pointers = tuple(Pointer(i, view.dtype, _access(view)) for i, view in enumerate(matrices))
-    per_column = frozenset(i for i, view in enumerate(matrices) if view.strides == (0, 1))
-    kernel = epilogue_kernel(target.vector_bytes, pointers, per_column, loop.body, loop.results)
-    repeated = per_column if product.size > columns else frozenset()
-    kernel = kernel._replace(bytecode=translate(pointers, repeated, loop.body, loop.results))
-    row_strides = View.of_constant(np.array([view.strides[0] for view in matrices], np.int64))
-
     heir = _heir(loop)
     stages = None if heir is None else list_stages(loop, matrices)
+    kernel = staged_epilogue(target) if stages else _generated(target, loop, matrices)
+    row_strides = View.of_constant(np.array([view.strides[0] for view in matrices], np.int64))
     if heir is not None:
         result = result._replace(buffer=heir.buffer, offset=heir.offset + result.offset)
         matrices[loop.reads.index(product)] = heir

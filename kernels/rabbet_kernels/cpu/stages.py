@@ -1,9 +1,12 @@
-"""Finds the epilogues that a kernel can apply in registers (c/stages.h)."""
+"""Finds the epilogues so plain that they need no code of their own (c/stages.h)."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+from rabbet_kernels.cpu.launch import Kernel
+from rabbet_kernels.cpu.library import Library, library_source
+from rabbet_kernels.cpu.target import Target
 from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Epilogue
 
@@ -18,7 +21,9 @@ _STAGES = {
     "RESIDUAL": ("add", _ALIKE),
     "LAST_RECTIFIER": ("rectify", _FIXED),
 }
-CONSTANTS = {name: i for i, name in enumerate([*_STAGES, "STAGE_COUNT"])}
+_WORDS = *_STAGES, "RESULT_POSITION", "ROW_STRIDE"
+CONSTANTS = {"STAGE_COUNT": len(_STAGES), **{name: i for i, name in enumerate(_WORDS)}}
+LIBRARY = Library(("stages.c",), {}, CONSTANTS, contracts=False)
 _COMMUTATIVE = "add", "multiply"
 
 
@@ -31,12 +36,16 @@ def _cover(operand: View) -> str | None:
     return covers.get(operand.strides)
 
 
+def staged_epilogue(target: Target) -> Kernel:
+    return Kernel(library_source(LIBRARY, target, "float32"), "staged_epilogue")
+
+
 def list_stages(loop: Epilogue, matrices: Sequence[View]) -> View | None:
-    """The position of each stage's operand or else -1, if the loop's ops are stages in order."""
+    """The `_WORDS`, if the loop's ops are stages in order. A stage's is its operand, or else -1."""
     if {view.dtype for view in matrices} | {each.dtype for each in loop.body} != {"float32"}:
         return None
     product = value = loop.reads.index(loop.product)
-    positions, later = np.full(len(_STAGES), -1, np.int64), enumerate(_STAGES.values())
+    positions, later = [-1] * len(_STAGES), enumerate(_STAGES.values())
     for register, (op, _, registers) in enumerate(loop.body, start=len(loop.reads)):
         first, other = registers[0], registers[-1]
         if other == value and op in _COMMUTATIVE:
@@ -49,4 +58,4 @@ def list_stages(loop: Epilogue, matrices: Sequence[View]) -> View | None:
         positions[stage], value = other, register
     if [result.register for result in loop.results] != [value]:
         return None
-    return View.of_constant(positions)
+    return View.of_constant(np.array([*positions, product, matrices[product].shape[1]], np.int64))

@@ -40,7 +40,7 @@ def test_stages_have_the_bits_of_a_separate_loop(rows, depth, columns):
         return nn.relu(residual + normalize(x @ kernel.value))
 
     launches, staged = launches_and_result(block, x)
-    assert [sum(x.epilogue[1].buffer.constant >= 0) for x in launches if x.epilogue] == [5]
+    assert [sum(x.epilogue[1].buffer.constant[:-2] >= 0) for x in launches if x.epilogue] == [5]
     with mock.patch.object(CpuDevice, "epilogue_ops", ()):
         assert staged.tobytes() == launches_and_result(block, x)[1].tobytes()
     assert_close(staged, block(rabbet.tensor(x)))

@@ -8,6 +8,7 @@ typedef char *const *Epilogue;
 enum { EPILOGUE_FUNCTION, EPILOGUE_STAGES, EPILOGUE_BYTECODE, EPILOGUE_OPERANDS };
 
 #define EPILOGUE(name) void name(char *const *operands, i64 first_row, i64 first_column, i64 rows, i64 columns)
+#define PREBUILT_EPILOGUE(name) LINKAGE EPILOGUE(EXPORTED(name))
 typedef EPILOGUE(EpilogueFunction);
 
 INLINE int has_epilogue(Epilogue epilogue) { return epilogue[EPILOGUE_FUNCTION] != 0; }

@@ -184,7 +184,7 @@ KERNEL(interpret_loop, LoopArgs) {
     return 0;
 }
 
-EPILOGUE(EXPORTED(interpret_epilogue)) {
+PREBUILT_EPILOGUE(interpret_epilogue) {
     const Bytecode *code = (const Bytecode *)operands[EPILOGUE_BYTECODE - EPILOGUE_OPERANDS];
     const i64 *row = (const i64 *)operands[code->operands];
     interpret(code, operands, 0, 0, &(Tile){operands, row, 0, first_row, first_column, first_row + rows, first_column + columns});
