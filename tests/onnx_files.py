@@ -6,6 +6,12 @@ import onnx
 import onnxruntime
 import optree
 
+from rabbet.export.onnx.model import build_model
+
+
+def to_onnx(*arguments):
+    return build_model(*arguments).whole()
+
 
 def runner(proto):
     onnx.checker.check_model(proto, full_check=True)

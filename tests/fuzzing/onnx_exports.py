@@ -11,7 +11,6 @@ import onnx_files
 import rabbet as rb
 from fuzzing.common import assert_equal
 from rabbet import nn
-from rabbet.export.onnx.model import to_onnx
 from rabbet.export.onnx.sampling import Input
 from rabbet.nn.norms import standardize
 from rabbet.nn.resampling import resize_axis
@@ -321,6 +320,6 @@ def check(dice, runner=onnx_files.runner):
     opset = dice.pick(16, 19, dice.randint(17, _LATEST))
     expected = [function(rb.tensor(x)) for x in batches]
     names = ["y"] * len(expected[0])
-    run = runner(to_onnx(function, [Input("x", shape, "float32")], lambda: names, opset))
+    run = runner(onnx_files.to_onnx(function, [Input("x", shape, "float32")], lambda: names, opset))
     for x, results in zip(batches, expected):
         assert_equal(run(x), results, f"shape {x.shape} at opset {opset}", slack=1e-4)

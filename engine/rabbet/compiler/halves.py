@@ -4,21 +4,19 @@ The first half hands residuals to the second. Those are the arrays that it has t
 whatever would be dear to compute again from them.
 """
 
-import math
 from collections.abc import Iterable, Sequence
 
 from rabbet.core.graph import Graph, Node
 from rabbet.core.primitive import Elementwise, Movement, Reduction
 from rabbet.core.simplify import remove_dead_nodes
 from rabbet.core.spec import Value
-from rabbet_kernels.ir.dtypes import ITEMSIZE
 
 # A cheap value is computed again from residuals of up to so many times its size.
 _MAX_GROWTH = 1.5
 
 
 def _nbytes(values: Iterable[Value]) -> int:
-    return sum(math.prod(x.shape) * ITEMSIZE[x.dtype] for x in values)
+    return sum(x.nbytes for x in values)
 
 
 def _forward_nodes(graph: Graph, seeds: Sequence[Value], results: Sequence[Value]) -> list[Node]:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rabbet_kernels.ir.dtypes import Array, Shape
+from rabbet_kernels.ir.dtypes import ITEMSIZE, Array, Shape
 
 
 class Spec(NamedTuple):
@@ -14,6 +14,10 @@ class Spec(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * ITEMSIZE[self.dtype]
 
     def __str__(self) -> str:
         return f"{self.dtype} of shape {self.shape}"
@@ -26,3 +30,7 @@ class Value:
     shape: Shape
     dtype: str
     constant: Array | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return Spec(self.shape, self.dtype).nbytes

@@ -16,7 +16,6 @@ from rabbet.core.tensors import Tensor
 from rabbet.runtime.eager_plans import Op, run_ops
 from rabbet_kernels.common.device import Device
 from rabbet_kernels.common.program import Storage
-from rabbet_kernels.ir.dtypes import ITEMSIZE
 
 _MOST_OPS = 32
 _MOST_HELD = 4.5  # The memory that a waiting result keeps alive, as a multiple of its own.
@@ -53,7 +52,7 @@ class Expression:
 
     @property
     def may_wait(self) -> bool:
-        nbytes = self._spec.size * ITEMSIZE[self._spec.dtype]
+        nbytes = self._spec.nbytes
         return len(self._ops) < _MOST_OPS and sum(self._held.values()) <= _MOST_HELD * nbytes
 
     def _collect(self, arrays: dict[int, Storage], waiting: dict[Expression, list[int]]) -> int:

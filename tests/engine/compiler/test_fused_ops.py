@@ -6,12 +6,12 @@ import pytest
 
 import rabbet
 from helpers import assert_close, check_gradients, normal
+from onnx_files import to_onnx
 from rabbet import nn
 from rabbet.compiler.pipeline import compile_graph, rewrite_graph
 from rabbet.compiler.rewriting import rewrite
 from rabbet.core.primitive import PRIMITIVES, Primitive
 from rabbet.core.spec import Spec
-from rabbet.export.onnx.model import to_onnx
 from rabbet.export.onnx.sampling import Input
 from rabbet.nn.pooling import max_pool_primitive
 from rabbet.nn.windows import resolve_window

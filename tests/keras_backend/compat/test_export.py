@@ -13,10 +13,9 @@ import keras_models
 import rabbet
 from helpers import assert_close, run_python
 from keras_models import floats, ints
-from onnx_files import runner
+from onnx_files import runner, to_onnx
 from op_cases import CASES
 from rabbet.core.primitive import PRIMITIVES, Alias
-from rabbet.export.onnx.model import to_onnx
 from rabbet.export.onnx.sampling import Input
 from rabbet.export.onnx.translation import RULES
 from small_workloads import WORKLOADS

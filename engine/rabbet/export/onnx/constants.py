@@ -1,6 +1,5 @@
 """Makes the weights constants, and does at export what depends on nothing else."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from rabbet.export.onnx.editing import Editor, Rules, constant, known
 from rabbet.export.onnx.overlay import in_trace, varies
 from rabbet.export.onnx.translation import RULES as EXPORTABLE
 from rabbet_kernels import reference
-from rabbet_kernels.ir.dtypes import ITEMSIZE, Array
+from rabbet_kernels.ir.dtypes import Array
 
 _SMALL = 1 << 16  # Bytes by which folding an op may grow the file.
 _FOLDABLE = frozenset(EXPORTABLE).intersection(reference.KERNELS)
@@ -78,14 +77,10 @@ def _fold(editor: Editor, node: Node) -> list[Value] | None:
     freed = sum(
         a.nbytes for x, a in dict(zip(node.inputs, arrays)).items() if editor.is_read_once(x)
     )
-    if sum(map(_nbytes, node.outputs)) > freed + _SMALL:
+    if sum(y.nbytes for y in node.outputs) > freed + _SMALL:
         return None
     results = _run(node, arrays)
     return None if results is None else list(map(constant, results))
-
-
-def _nbytes(value: Value) -> int:
-    return math.prod(value.shape) * ITEMSIZE[value.dtype]
 
 
 RULES: Rules = [(name, _fold) for name in _FOLDABLE]

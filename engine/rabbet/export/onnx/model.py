@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import onnx
 from onnx import helper
@@ -68,8 +67,3 @@ def build_model(
     )
     stored = itertools.chain.from_iterable(w.model.constants.values())
     return Model(bare, {x.name: x.constant for x in stored if x.name in w.model.used_names})
-
-
-def to_onnx(*arguments: Any) -> onnx.ModelProto:
-    """The same as one message, which can hold 2 GiB."""
-    return build_model(*arguments).whole()

@@ -27,7 +27,7 @@ from rabbet.runtime.executors import make_runner
 from rabbet.runtime.taped import TapedFunction
 from rabbet_kernels.common.device import Use
 from rabbet_kernels.common.program import Storage
-from rabbet_kernels.ir.dtypes import ITEMSIZE, NAMES, Array
+from rabbet_kernels.ir.dtypes import NAMES, Array
 
 Eager = Callable[[Any, Any, Any], Any]  # Takes the layer or optimizer, `args` and `kwargs`.
 
@@ -101,7 +101,7 @@ class _PlainRun:
         # One layer among hundreds needs an eager op's recycled results, or it faults in each page.
         self._run = make_runner(traced, executor, Use.OP if is_one_layer else Use.STEP)
         packed = (cell.spec for cell in traced.cells if cell.derived)
-        self.packed_bytes = sum(spec.size * ITEMSIZE[spec.dtype] for spec in packed)
+        self.packed_bytes = sum(spec.nbytes for spec in packed)
 
     def __call__(self, data: Sequence[Data]) -> Iterable[Tensor]:
         arrays = [x.storage if isinstance(x, Tensor) else x for x in data]

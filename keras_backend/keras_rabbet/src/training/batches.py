@@ -101,6 +101,8 @@ def _is_plain_batch(data: Any) -> bool:
 
 def as_batch(model: Any, data: Any) -> Any:
     """One batch as `jit` takes it, in the dtypes that `model(x)` would give it."""
+    if _is_plain(data):
+        return _for_jit(data)
     if _is_plain_batch(data):
         return (*map(_for_jit, data),)
     return optree.tree_map(_for_jit, with_arrays(model, data))
