@@ -1,6 +1,6 @@
 /* Pooling of contiguous, channels-last arrays of T, with gradients.
-   Each kernel takes one output row at a time and passes over it once per tap, so that the row
-   stays in cache and padding is skipped, never stored. */
+   Each kernel takes one output row at a time, and skips padding. A window is reduced in registers.
+   A gradient passes over its row once per tap, while that is in cache. */
 #include "epilogue.h"
 #include "typed.h"
 
@@ -86,38 +86,84 @@ static void clear_images(const PoolArgs *g, T *dx, i64 task) {
     fill_row(dx + first / rows * image, least(g->rows_per_task, g->rows - first) / rows * image, 0);
 }
 
-INLINE i64 cells(const Span *span, i64 output) {
-    const i64 start = tap_position(span, output, 0);
-    return least(start + span->size, span->input) - (start < 0 ? 0 : start);
+/* The cells of an output's window that are not padding. */
+typedef struct { i64 first, count; } Cells;
+
+INLINE Cells cells(const Span *span, i64 output) {
+    const i64 start = tap_position(span, output, 0), first = start < 0 ? 0 : start;
+    return (Cells){first, least(start + span->size, span->input) - first};
+}
+
+/* Whole windows come in one run, and each other window of a row is a run of its own. */
+INLINE i64 end_of_run(const PoolArgs *g, i64 first, i64 cells) {
+    const Span *s = &g->width;
+    return cells < s->size ? first + 1 : least((s->input + s->low - s->size) / s->stride + 1, s->output);
 }
 
 /* Divides a row by the number of cells in each window, padding left out. */
 OUT_OF_LINE void divide_by_cells(const PoolArgs *g, i64 row, T *to, const T *from) {
     const PoolWalk w = start_walk(g, row);
-    const i64 across = cells(&g->depth, w.z) * cells(&g->height, w.y);
+    const i64 across = cells(&g->depth, w.z).count * cells(&g->height, w.y).count;
     for (i64 first = 0, end; first < g->width.output; first = end) {
-        const i64 along = cells(&g->width, first), offset = first * g->channels;
-        const Span *s = &g->width; /* Whole windows come in one run. */
-        end = along < s->size ? first + 1 : least((s->input + s->low - s->size) / s->stride + 1, s->output);
+        const i64 along = cells(&g->width, first).count, offset = first * g->channels;
+        end = end_of_run(g, first, along);
         const T divisor = across * along;
         EACH_STRETCH((end - first) * g->channels, HERE(to + offset) = HERE(from + offset) / divisor);
     }
 }
 
-INLINE void finish_rows(const PoolArgs *g, Epilogue epilogue, i64 task) {
-    const i64 first = task * g->rows_per_task, rows = least(g->rows_per_task, g->rows - first);
-    run_epilogue(epilogue, first * g->width.output, 0, rows * g->width.output, g->channels);
+/* A window's cells along each axis, and how far apart they lie. */
+typedef struct { i64 planes, lines, pixels, plane, line, pixel; } PoolBox;
+
+/* Reduces the windows of `count` vectors of type V. The first starts at `x + c`, and goes to `y + c`. */
+#define REDUCE_WINDOWS(count) do {                                                                      \
+    V totals[count];                                                                                    \
+    UNROLL for (int v = 0; v < count; v++) totals[v] = (T)(is_max ? -__builtin_inf() : 0) - (V){0};     \
+    for (i64 i = 0; i < box.planes; i++)                                                                \
+        for (i64 j = 0; j < box.lines; j++)                                                             \
+            for (i64 k = 0; k < box.pixels; k++)                                                        \
+                UNROLL for (int v = 0; v < count; v++) {                                                \
+                    const V cell = (&HERE(x + i * box.plane + j * box.line + k * box.pixel))[v];        \
+                    totals[v] = is_max ? CHOOSE((cell > totals[v]) | (cell != cell), cell, totals[v]) : totals[v] + cell; \
+                }                                                                                       \
+    UNROLL for (int v = 0; v < count; v++) (&HERE(y))[v] = is_max ? totals[v] : totals[v] / divisor;    \
+} while (0)
+
+INLINE void pool_stretch(const int is_max, PoolBox box, const T *x, T *y, i64 length) {
+    const T divisor = box.planes * box.lines * box.pixels;
+    for (; length >= 4 * LANES; length -= 4 * LANES, x += 4 * LANES, y += 4 * LANES) {
+        typedef Vector V;
+        const i64 c = 0;
+        REDUCE_WINDOWS(4);
+    }
+    EACH_STRETCH(length, REDUCE_WINDOWS(1));
 }
 
-POOL_KERNEL(average_pool) {
-    EACH_ROW {
-        T *x = OPERAND(0), *y = ROW_OF(1);
-        fill_row(y, row_length(g), 0);
-        EACH_TAP(HERE(y + out) += HERE(x + in));
-        divide_by_cells(g, row, y, y);
+INLINE void pool_forward(const int is_max, const PoolArgs *g, char *const *operands, i64 task) {
+    const i64 channels = g->channels, line = g->width.input * channels, plane = g->height.input * line;
+    const i64 top = task * g->rows_per_task, rows = least(g->rows_per_task, g->rows - top);
+    PoolWalk w = start_walk(g, top);
+    for (i64 row = top; row < top + rows; row++) {
+        const Cells deep = cells(&g->depth, w.z), down = cells(&g->height, w.y);
+        const T *x = OPERAND(0) + (w.image * g->depth.input + deep.first) * plane + down.first * line;
+        for (i64 first = 0, end; first < g->width.output; first = end) {
+            const Cells along = cells(&g->width, first);
+            const PoolBox box = {deep.count, down.count, along.count, plane, line, channels};
+            end = end_of_run(g, first, along.count);
+            /* A run of stride 1 is one stretch. In any other, a pixel's last vector spills into the next ones. */
+            const i64 length = (end - first) * channels, step = g->width.stride == 1 ? length : channels;
+            const T *from = x + along.first * channels;
+            for (i64 at = 0; at < length; at += step, from += g->width.stride * channels)
+                pool_stretch(is_max, box, from, ROW_OF(1) + first * channels + at, least(step + LANES - 1 & -LANES, length - at));
+        }
+        if (++w.y == g->height.output) w.y = 0, w.z++;
+        if (w.z == g->depth.output) w.z = 0, w.image++;
     }
-    finish_rows(g, operands + 2, task);
+    run_epilogue(operands + 2, top * g->width.output, 0, rows * g->width.output, channels);
 }
+
+POOL_KERNEL(average_pool) { pool_forward(0, g, operands, task); }
+POOL_KERNEL(max_pool) { pool_forward(1, g, operands, task); }
 
 POOL_KERNEL(average_pool_grad) {
     T *dx = OPERAND(1), *share = OPERAND(2) + task * row_length(g);
@@ -126,16 +172,6 @@ POOL_KERNEL(average_pool_grad) {
         divide_by_cells(g, row, share, ROW_OF(0));
         EACH_TAP(HERE(dx + in) += HERE(share + out));
     }
-}
-
-POOL_KERNEL(max_pool) {
-    EACH_ROW {
-        T *x = OPERAND(0), *y = ROW_OF(1);
-        fill_row(y, row_length(g), -__builtin_inf());
-        EACH_TAP(V v = HERE(x + in), best = OPAQUE(y + out);
-                 HERE(y + out) = CHOOSE((v > best) | (v != v), v, best));
-    }
-    finish_rows(g, operands + 2, task);
 }
 
 /* The first tap that holds the maximum takes the gradient, and leaves 0 for the others. */
