@@ -16,7 +16,7 @@
 typedef struct {
     T panels[MAX_PACKED + PANELS_OVERHANG], a_packed[MAX_DEPTH_BLOCK * TILE_ROWS];
     i64 a_packed_rows[TILE_ROWS], a_packed_depths[MAX_DEPTH_BLOCK];
-    i64 a_rows[MAX_ROW_BLOCK + MAX_BAND_ROWS], c_rows[MAX_ROW_BLOCK + TILE_ROWS];
+    i64 a_rows[MAX_ROW_BLOCK + MAX_BAND_ROWS + SPARE_ROWS], c_rows[MAX_ROW_BLOCK + TILE_ROWS];
     i64 a_depths[2 * MAX_DEPTH_BLOCK /* Of bytes. */], b_depths[MAX_DEPTH_BLOCK];
 } ContractScratch;
 _Static_assert(sizeof(ContractScratch) <= SCRATCH_BYTES, "a block must fit a thread's scratch");
@@ -147,9 +147,11 @@ INLINE void skip_columns(Block *block, NextBlock *next, i64 columns, i64 panel_s
 }
 
 INLINE void contract_block(const ContractTask *t, const Block *block, i64 k, i64 panel_stride, NextBlock next, BlockEnding ending) {
-    for (i64 i = 0; i < block->rows; i += t->args->band_rows) {
+    const i64 band_rows = t->args->band_rows, is_copied = t->pack_a || t->store_c || t->args->packs_a;
+    for (i64 i = 0, rows; i < block->rows; i += rows) {
+        rows = block->rows - i > band_rows + !is_copied * SPARE_ROWS ? band_rows : block->rows - i;
         Block band = *block;
-        band.rows = least(t->args->band_rows, block->rows - i), band.a_rows += i, band.c_rows += i;
+        band.rows = rows, band.a_rows += i, band.c_rows += i;
         Fetches fetches = t->pack_a ? t->pack_a(t, &band, i, k) : next_rows(&band, (const char *)band.a, sizeof(T));
         if (i < next.rows) fetches = next.first, fetches.first.at += i / TILE_ROWS * fetches.shift;
         const int packs = t->args->packs_a && run_length(band.a_rows, TILE_ROWS) == TILE_ROWS && block->columns > TILE_COLUMNS;
@@ -186,7 +188,7 @@ INLINE ContractTask start_contracting(const ContractArgs *args, char *const *ope
     batch_offsets(&args->batch, t.item, t.start);
     list_offsets(&args->row, A, t.first_row, t.rows, s->a_rows);
     list_offsets(&args->row, C, t.first_row, t.rows, s->c_rows);
-    repeat_last_row(s->a_rows, t.rows, args->band_rows); /* Also in the next band. */
+    repeat_last_row(s->a_rows, t.rows, args->band_rows + SPARE_ROWS); /* Also in the next band. */
     repeat_last_row(s->c_rows, t.rows, TILE_ROWS);
     if (args->packs_a) count_up(s->a_packed_rows, TILE_ROWS, 0, 1), count_up(s->a_packed_depths, args->depth_block, 0, TILE_ROWS);
     return t;

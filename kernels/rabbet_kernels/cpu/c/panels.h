@@ -54,6 +54,14 @@ INLINE void repeat_last_row(i64 *offsets, i64 rows, i64 times) {
     for (i64 i = 0; i < times; i++) offsets[rows + i] = offsets[rows - 1];
 }
 
+/* The others go into one or two short tiles, which still have sums enough to keep the multipliers busy. */
+#define SHORT_ROWS 4
+#define SPARE_ROWS (2 * SHORT_ROWS - TILE_ROWS) /* Those two have so many more than a whole one. */
+INLINE i64 rows_of_whole_tiles(i64 rows) {
+    const i64 rest = (unsigned)rows % TILE_ROWS;
+    return rest > SHORT_ROWS ? rows : rows - rest - (rest && rest <= SPARE_ROWS) * TILE_ROWS;
+}
+
 typedef void PanelFunction(Block *block);
 
 /* Defines `name`_panel, which runs `name`_tile down a block that is at most one panel wide.
@@ -66,15 +74,15 @@ typedef void PanelFunction(Block *block);
         if (block->columns > LANES) name##_2(block); else name##_1(block);                  \
     }                                                                                       \
     LINKAGE void EXPORTED(name##_any_panel)(Block *block) { name##_panel(block); }
-#define DOWN_PANEL(name, vectors)                                                 \
-    OUT_OF_LINE void name##_##vectors(Block *block) {                             \
-        i64 top = 0;                                                              \
-        for (; top + TILE_ROWS / 2 < block->rows; top += TILE_ROWS) {             \
-            __asm__("" : "+r"(top)); /* Or GCC would keep a copy for each row. */ \
-            name##_tile(block, top, TILE_ROWS, vectors);                          \
-            block->fetches.first.at += block->fetches.shift;                      \
-        }                                                                         \
-        if (top < block->rows) name##_tile(block, top, TILE_ROWS / 2, vectors);   \
+#define DOWN_PANEL(name, vectors)                                                          \
+    OUT_OF_LINE void name##_##vectors(Block *block) {                                      \
+        i64 top = 0;                                                                       \
+        for (const i64 end = rows_of_whole_tiles(block->rows); top < end; top += TILE_ROWS) { \
+            __asm__("" : "+r"(top)); /* Or GCC would keep a copy for each row. */          \
+            name##_tile(block, top, TILE_ROWS, vectors);                                   \
+            block->fetches.first.at += block->fetches.shift;                               \
+        }                                                                                  \
+        for (; top < block->rows; top += SHORT_ROWS) name##_tile(block, top, SHORT_ROWS, vectors); \
     }
 #if TILE_VECTORS == 2
 #define IF_WIDE(...)
