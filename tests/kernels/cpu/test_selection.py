@@ -145,7 +145,7 @@ def test_the_sources_for_one_element_type_compile_as_one_file():
     sources = {library_source(indexing.RANDOM, SSE2, "float32"): None}
     for probe in selfcheck.PROBES.values():
         function, inputs = selfcheck.prepare(probe)
-        found = (launch.kernel.source for launch in launches(SSE2, function, *inputs))
+        found = (k.source for launch in launches(SSE2, function, *inputs) for k in launch.kernels)
         sources.update(dict.fromkeys(found))
     text = "\n".join(source.text for source in sources)
     unused = {path.name for path in SOURCES.glob("*.c") if f'"{path.name}"' not in text}

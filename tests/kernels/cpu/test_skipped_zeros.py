@@ -39,9 +39,9 @@ def test_a_row_has_the_same_sums_among_sparse_rows_as_among_dense_ones(rows, dep
 
 def test_zeros_are_skipped_only_where_they_are_many():
     """Only a sum that has underflowed to -0.0 tells: a further term of 0.0 would clear its sign."""
-    b = np.full((64, 1024), 1e-20, "float32")
+    b = np.full((64, 1024), 1e-19, "float32")
     for a, is_skipped in ((sparse(256, 64), True), (normal(256, 64), False)):
-        a[100], a[100, 0] = 0, -1e-20
+        a[100], a[100, :2] = 0, (1.5e-19, -1.6e-19)
         assert [np.signbit(c[100, 0]) for c in each_layout(a, b)] == [is_skipped] * 4
 
 
