@@ -29,10 +29,8 @@ class TraceCache(Generic[T]):
     def __init__(self, name: str) -> None:
         self._name = name
         self._entries: dict[Hashable, list[_Variant[T]]] = {}
-        self._latest: tuple[Hashable, _Variant[T] | None] = (
-            None,
-            None,
-        )  # Found since the last `add`.
+        # What was found last, unless an `add` has come since.
+        self._latest: tuple[Hashable, _Variant[T] | None] = None, None
         self._clock = itertools.count()
         self._dropped: dict[int, None] = {}  # The hashes of the latest signatures to go.
         self._extra_room = 0

@@ -69,13 +69,10 @@ class CpuProgram(Program):
         self._table = array.array("q", encoder.table)
         threads = 1 if _has_only_small_steps(plan) else runtime.target.threads
         # Those that come before the variables', and after.
-        self._first_slots = array.array(
-            "q", [0] * (_FIRST_ARRAY + len(plan.inputs) + len(plan.results))
-        )
-        self._first_slots[Slot.TABLE], self._first_slots[Slot.THREADS] = (
-            self._table.buffer_info()[0],
-            threads,
-        )
+        count = _FIRST_ARRAY + len(plan.inputs) + len(plan.results)
+        self._first_slots = array.array("q", [0] * count)
+        self._first_slots[Slot.TABLE] = self._table.buffer_info()[0]
+        self._first_slots[Slot.THREADS] = threads
         self._loop_slots = array.array("q", [0] * (len(encoder.slots) - 1 - len(plan.arguments)))
         self._host_calls = {
             position: (call, [encoder.address(v) for v in (*call.reads, *call.writes)], resume)

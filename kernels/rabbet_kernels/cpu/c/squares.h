@@ -15,16 +15,19 @@ INLINE Vector zip(Vector a, Vector b, const int first) {
 #endif
 }
 
-INLINE void transpose_square(Vector x[LANES]) {
-    UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {
-        Vector y[LANES];
-        UNROLL for (int i = 0; i < LANES / 2; i++) {
-            y[2 * i] = zip(x[i], x[i + LANES / 2], 0);
-            y[2 * i + 1] = zip(x[i], x[i + LANES / 2], LANES / 2);
+/* Shuffles up to 16 vectors like a deck of cards. Each round rotates the bits of an element's position. */
+INLINE void riffle(Vector *x, const int count, const int rounds) {
+    UNROLL for (int round = 0; round < rounds; round++) {
+        Vector y[16];
+        UNROLL for (int i = 0; i < count / 2; i++) {
+            y[2 * i] = zip(x[i], x[i + count / 2], 0);
+            y[2 * i + 1] = zip(x[i], x[i + count / 2], LANES / 2);
         }
-        UNROLL for (int i = 0; i < LANES; i++) x[i] = y[i];
+        UNROLL for (int i = 0; i < count; i++) x[i] = y[i];
     }
 }
+
+INLINE void transpose_square(Vector x[LANES]) { riffle(x, LANES, __builtin_ctz(LANES)); }
 
 /* to[j][i] = from[i][j]. */
 INLINE void copy_square_transposed(T *to, i64 to_stride, const T *from, i64 from_stride) {

@@ -12,15 +12,6 @@
 #define CHUNK (8 * LANES)
 #define LOAD_AGAIN __asm__("" ::: "memory") /* Or GCC keeps each bias, and runs out of registers. */
 
-/* Shuffles `count` vectors like a deck of cards. Each round rotates the bits of an element's position. */
-INLINE void riffle(Vector *x, const int count, const int rounds) {
-    UNROLL for (int round = 0; round < rounds; round++) {
-        Vector y[8];
-        UNROLL for (int i = 0; i < count; i++) y[i] = zip(x[i / 2], x[(count + i) / 2], i % 2 * LANES / 2);
-        UNROLL for (int i = 0; i < count; i++) x[i] = y[i];
-    }
-}
-
 OUT_OF_LINE void to_field_order(Vector *x, i64 length) {
     for (i64 i = 0; i * CHUNK < length; i++) riffle(x + 8 * i, 8, __builtin_ctz(LANES));
 }
