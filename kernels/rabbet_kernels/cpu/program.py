@@ -104,7 +104,7 @@ class CpuProgram(Program):
         if self._swapper and self._swapper.is_worth_a_look:
             self._swapper.swap()
         slots, slot = self._first_slots + variables + self._loop_slots, _FIRST_ARRAY
-        # Plain loops, since `map` and comprehensions would add a fifth to a small call.
+        # Plain loops, since `map` and comprehensions are slower for so few arrays.
         placed, results = [], []
         for given in inputs:
             placed.append(x := place(given))
