@@ -1,23 +1,12 @@
 """Launches of pooling.c: pooling and its gradients."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
 from rabbet_kernels.common.expansion import contiguous
 from rabbet_kernels.common.structs import Struct
 from rabbet_kernels.cpu.launch import divide_work
 from rabbet_kernels.cpu.library import C_FLOATS, Library
 from rabbet_kernels.cpu.target import Target
-from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Call, Step
 from rabbet_kernels.ir.window import Span, in_three_dimensions, tap_count
-
-
-class PoolReach(NamedTuple):
-    """The outputs of a row at which a tap is not on padding."""
-
-    first: int
-    outputs: int
 
 
 class PoolArgs(Struct):
@@ -27,7 +16,7 @@ class PoolArgs(Struct):
     depth: Span
     height: Span
     width: Span
-    reaches: Sequence[PoolReach]  # For each tap along the width.
+    tiles_input: int  # Whether each cell of the input lies in exactly one window.
 
 
 # Each kernel has the name of its primitive.
@@ -36,6 +25,10 @@ LIBRARY = Library(
     dict.fromkeys(("average_pool", "average_pool_grad", "max_pool", "max_pool_grad"), PoolArgs),
     dtypes=C_FLOATS,
 )
+
+
+def _tiles(span: Span) -> bool:
+    return span.stride == span.size and span.position(span.output, 0) >= span.input
 
 
 def pool(target: Target, call: Call) -> list[Step]:
@@ -52,9 +45,6 @@ def pool(target: Target, call: Call) -> list[Step]:
     unit = image_rows if is_gradient else 1
     units = batch * image_rows // unit
     chunk, tasks = divide_work(units, unit * row_work)
-    writes = (out, View.fresh((tasks, row_length), out.dtype)) if is_gradient else (out,)
-
-    reached = map(width.outputs_reached, range(width.size))
     args = PoolArgs(
         rows=batch * image_rows,
         rows_per_task=chunk * unit,
@@ -62,10 +52,10 @@ def pool(target: Target, call: Call) -> list[Step]:
         depth=depth,
         height=height,
         width=width,
-        reaches=[PoolReach(first=outputs.start, outputs=len(outputs)) for outputs in reached],
+        tiles_input=all(map(_tiles, spans)),
     )
     columns = 0 if is_gradient else channels
     launch = LIBRARY.launch(
-        target, call.op, out.dtype, reads, writes, args, tasks, result_columns=columns
+        target, call.op, out.dtype, reads, (out,), args, tasks, result_columns=columns
     )
     return [*steps, launch]
