@@ -44,7 +44,7 @@ _LOW_THRESHOLDS = {
     preparation: {"_SMALL_BYTES": 256},
     lanes: {"_WORTH_A_THREAD": 1},
     slicing: {"_SLICE_BYTES": 256, "_WORTH_SLICING": 1, "_MIN_SLICES": 2, "_KEPT_PER_PASSING": 0},
-    sparse_gradients: {"_SPARSITY": 2, "_MIN_DEPTH": 1, "_MIN_PRODUCTS": 1},
+    sparse_gradients: {"_LOOK_COST": 0, "_MIN_CELLS": 2, "_MIN_DEPTH": 1, "_MIN_PRODUCTS": 1},
     sparse_rows: {"_MIN_TABLE": 1, "_ROWS_PER_USE": 2},
     recomputation: {"_MIN_BYTES": 1, "_LONG_WAIT": 1},
     forking: {"_MIN_ROWS": 1, "_MIN_FLOPS": 0},

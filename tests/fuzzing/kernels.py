@@ -137,10 +137,13 @@ def _check_random_bits(dice):
     assert_all_agree(random.bits, [rb.tensor(key), (count,)])
 
 
-def check_sparse_gradients(dice, dtypes=("float32", "float64")):
+def check_sparse_gradients(dice, dtypes=("float32",)):
     """Compiled programs reach these only in a branch."""
-    image, size, options = _geometry(dice, dice.pick(1, 3, 19))
-    window = resolve_window("conv", image[1:-1], size, options["strides"], 1, options["padding"])
+    image, size, options = _geometry(dice, dice.pick(1, 3, 19, 40, 101))
+    image = (image[0] * dice.pick(1, 1, 30), *image[1:])
+    dilation = dice.pick(1, 2) if options["padding"] == "same" else 1
+    strides = options["strides"] if dilation == 1 else 1
+    window = resolve_window("conv", image[1:-1], size, strides, dilation, options["padding"])
     filters, dtype = dice.pick(2, 17, 70), dice.choice(dtypes)
     outputs = (image[0], *(span.output for span in window), filters)
     x, kernel, grad = (
@@ -189,7 +192,7 @@ def check_op(dice, kinds=(*_USUAL, *_USUAL, _pooled_convolution)):
 def check(dice):
     if dice.chance(0.03):
         _check_random_bits(dice)
-    elif dice.chance(0.03):
+    elif dice.chance(0.06):
         check_sparse_gradients(dice)
     else:
         check_op(dice)

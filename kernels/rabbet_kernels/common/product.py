@@ -67,17 +67,17 @@ class Product(NamedTuple):
 
     def batch_axes(self) -> list[ProductAxis]:
         a, b, c = self.a, self.b, self.c
-        return _merged(c.shape[: self.batch_rank], a.strides, b.strides, c.strides)
+        return merged_axes(c.shape[: self.batch_rank], a.strides, b.strides, c.strides)
 
     def row_axes(self) -> list[ProductAxis]:
         first = self.batch_rank
         sizes = self.c.shape[first:-1]
-        return _merged(sizes, self.a.strides[first:], (0,) * len(sizes), self.c.strides[first:])
+        return merged_axes(sizes, self.a.strides[first:], (0,) * len(sizes), self.c.strides[first:])
 
     def depth_axes(self) -> list[ProductAxis]:
         sizes = self.b.shape[self.batch_rank : -1]
         a_strides, b_strides = self.a.strides[-len(sizes) :], self.b.strides[self.batch_rank :]
-        return _merged(sizes, a_strides, b_strides, (0,) * len(sizes))
+        return merged_axes(sizes, a_strides, b_strides, (0,) * len(sizes))
 
     def transposed(self) -> Product:
         """The same product of matrices, as c' = b' @ a'."""
@@ -93,7 +93,7 @@ class Product(NamedTuple):
         return self._replace(c=c)
 
 
-def _merged(sizes: Shape, a: Shape, b: Shape, c: Shape) -> list[ProductAxis]:
+def merged_axes(sizes: Shape, a: Shape, b: Shape, c: Shape) -> list[ProductAxis]:
     """As few axes as will do, and at least one."""
     axes: list[Shape] = [*zip(sizes, a, b, c)]
     if len(axes) > 1:

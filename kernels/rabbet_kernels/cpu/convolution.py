@@ -28,7 +28,7 @@ def _pad(x: View, pads: Sequence[tuple[int, int]], steps: list[Step]) -> View:
     return inside
 
 
-def _patches(x: View, window: Window, groups: int, steps: list[Step]) -> View:
+def patches_of(x: View, window: Window, groups: int, steps: list[Step]) -> View:
     """Every window of `x`, as (groups, batch, *outputs, *taps, channels)."""
     x = _pad(x, [(span.low, span.high) for span in window], steps)
     spans = list(zip(window, x.strides[1:]))
@@ -49,7 +49,7 @@ def conv(target: Target, call: Call) -> list[Step]:
     (x, kernel), (y,) = call.reads, call.writes
     window, groups = call.params["window"], call.params["groups"]
     steps: list[Step] = []
-    a = _patches(x, window, groups, steps)
+    a = patches_of(x, window, groups, steps)
     b, c = by_group(kernel, groups), by_group(y, groups)
     return steps + multiply(target, Product(a, b, c, 1, pack_b_ahead=1 in call.invariant))
 
@@ -58,7 +58,7 @@ def conv_kernel_grad(target: Target, call: Call) -> list[Step]:
     (x, grad), (dk,) = call.reads, call.writes
     window, groups = call.params["window"], call.params["groups"]
     steps: list[Step] = []
-    patches, first_tap = _patches(x, window, groups, steps), len(window) + 2
+    patches, first_tap = patches_of(x, window, groups, steps), len(window) + 2
     a = patches.transpose((0, *range(first_tap, len(patches.shape)), *range(1, first_tap)))
     b, c = by_group(grad, groups), by_group(dk, groups)
     return steps + multiply(target, Product(a, b, c, batch_rank=1))
@@ -105,7 +105,7 @@ def conv_input_grad(target: Target, call: Call) -> list[Step]:
     for chosen in itertools.product(*per_axis):
         shift = -sum(p.span.low * stride for p, stride in zip(chosen, grad.strides[1:]))
         unpadded = tuple(p.span._replace(low=0, high=0) for p in chosen)
-        a = _patches(grad.restride(grad.shape, grad.strides, shift), unpadded, groups, steps)
+        a = patches_of(grad.restride(grad.shape, grad.strides, shift), unpadded, groups, steps)
         taps = kernel.slice([*(p.taps for p in chosen), *map(range, kernel.shape[-2:])])
         inputs = dx.slice([range(dx.shape[0]), *(p.pixels for p in chosen), range(dx.shape[-1])])
         b, c = by_group(taps, groups).transpose(swapped), by_group(inputs, groups)

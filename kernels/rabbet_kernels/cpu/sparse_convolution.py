@@ -1,46 +1,59 @@
 """Launches of sparse_convolution.c: a convolution's gradients, from one that is mostly zeros."""
 
-from rabbet_kernels.common.expansion import ceil_div, contiguous
+from rabbet_kernels.common.expansion import ceil_div, combine_partials, contiguous
+from rabbet_kernels.common.product import ProductAxis, merged_axes
 from rabbet_kernels.common.structs import Struct
-from rabbet_kernels.cpu.decoding import FLOAT_FORMATS, FORMAT_CONSTANTS, Format
-from rabbet_kernels.cpu.library import C_FLOATS, Library
+from rabbet_kernels.cpu.convolution import patches_of
+from rabbet_kernels.cpu.decoding import FLOAT_FORMATS, FORMAT_CONSTANTS
+from rabbet_kernels.cpu.launch import Partition, divide_evenly
+from rabbet_kernels.cpu.library import Library
+from rabbet_kernels.cpu.products import ProductIndex, index_over
 from rabbet_kernels.cpu.target import Target
-from rabbet_kernels.ir.dtypes import compute_dtype
+from rabbet_kernels.ir.dtypes import ITEMSIZE
 from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Call, Loop, Step
-from rabbet_kernels.ir.window import Span, in_three_dimensions
 
-_FILTERS_PER_TASK = 64
+_DTYPE = "float32"
+_PATCH_PIXELS, _PATCH_FILTERS = 128, 64
+_TASKS_PER_THREAD = 4
+_KERNEL_GRAD_TASKS = 16  # On any machine, since each has sums of its own.
+_MIN_PATCHES, _MAX_PATCHES = 4, 128  # In a part. The sums of a longer one would drift.
+_LINE = 16  # Elements. Two tasks meet on a cache line's boundary.
 
 
 class SparseConvArgs(Struct):
     format: int  # Of the output's gradient.
-    images: int
-    channels: int
     filters: int
-    depth: Span
-    height: Span
-    width: Span
+    # Where each window starts in the padded input, and each run in a window.
+    pixels: ProductIndex
+    runs: ProductIndex
+    run: int
+    input_size: int
+    parts: Partition  # Of the input for its gradient, and of the pixels for the kernel's.
 
 
 LIBRARY = Library(
     ("sparse_convolution.c",),
     dict.fromkeys(("sparse_conv_input_grad", "sparse_conv_kernel_grad"), SparseConvArgs),
-    {"FILTERS_PER_TASK": _FILTERS_PER_TASK, **FORMAT_CONSTANTS},
-    C_FLOATS,
+    {"PATCH_PIXELS": _PATCH_PIXELS, "PATCH_FILTERS": _PATCH_FILTERS, **FORMAT_CONSTANTS},
 )
 
 
-def _arguments(call: Call, x: View, grad: View) -> SparseConvArgs:
-    depth, height, width = in_three_dimensions(call.params["window"])
+def _arguments(windows: View, grad: View, parts: Partition) -> SparseConvArgs:
+    def axes(chosen: slice) -> list[ProductAxis]:
+        sizes = windows.shape[chosen]
+        return merged_axes(sizes, windows.strides[chosen], *[(0,) * len(sizes)] * 2)
+
+    *runs, last = axes(slice(len(grad.shape), None))
+    runs, run = (runs, last.size) if last.a_stride == 1 else ([*runs, last], 1)
     return SparseConvArgs(
-        format=FLOAT_FORMATS.get(grad.dtype, Format.PLAIN).value,
-        images=x.shape[0],
-        channels=x.shape[-1],
+        format=FLOAT_FORMATS[grad.dtype].value,
         filters=grad.shape[-1],
-        depth=depth,
-        height=height,
-        width=width,
+        pixels=index_over(axes(slice(len(grad.shape)))),
+        runs=index_over(runs or axes(slice(0))),
+        run=run,
+        input_size=windows.buffer.nbytes // ITEMSIZE[_DTYPE],
+        parts=parts,
     )
 
 
@@ -49,30 +62,43 @@ def _by_filter(kernel: View) -> View:
 
 
 def _wide(view: View, steps: list[Step]) -> View:
-    """`view` as a contiguous array of the dtype that it is computed in."""
-    dtype = compute_dtype(view.dtype)
-    if view.dtype == dtype and view.is_contiguous:
+    """`view` as a contiguous array of float32."""
+    if view.dtype == _DTYPE and view.is_contiguous:
         return view
-    steps.append(Loop.copy(view, copy := View.fresh(view.shape, dtype)))
+    steps.append(Loop.copy(view, copy := View.fresh(view.shape, _DTYPE)))
     return copy
 
 
 def input_grad(target: Target, call: Call) -> list[Step]:
     steps: list[Step] = []
-    (grad, kernel), (dx,) = call.reads, call.writes
+    (grad, kernel), (dx,), window = call.reads, call.writes, call.params["window"]
     reads = *contiguous([grad], steps), _wide(_by_filter(kernel), steps)
-    dtype, args = reads[1].dtype, _arguments(call, dx, grad)
-    sums = dx if dx.dtype == dtype else View.fresh(dx.shape, dtype)
-    steps.append(LIBRARY.launch(target, call.op, dtype, reads, (sums,), args, args.images))
-    return steps if sums is dx else [*steps, Loop.copy(sums, dx)]
+    sizes = [span.low + span.input + span.high for span in window]
+    sums = inside = View.fresh((dx.shape[0], *sizes, dx.shape[-1]), _DTYPE)
+    for axis, span in enumerate(window, start=1):
+        inside = inside.narrow(axis, span.low, span.input)
+    windows = patches_of(sums, tuple(span._replace(low=0, high=0) for span in window), 1, [])
+    to_fit = ceil_div(sums.buffer.nbytes, target.l2_bytes // 2)
+    parts = divide_evenly(sums.size, max(to_fit, _TASKS_PER_THREAD * target.threads), _LINE)
+    args = _arguments(windows, grad, parts)
+    if (sums.shape, sums.dtype) == (dx.shape, dx.dtype):
+        return [*steps, LIBRARY.launch(target, call.op, _DTYPE, reads, (dx,), args, parts.pieces)]
+    launch = LIBRARY.launch(target, call.op, _DTYPE, reads, (sums,), args, parts.pieces)
+    return [*steps, launch, Loop.copy(inside, dx)]
 
 
 def kernel_grad(target: Target, call: Call) -> list[Step]:
     steps: list[Step] = []
-    x, grad = call.reads
-    reads, dk = (_wide(x, steps), *contiguous([grad], steps)), _by_filter(call.writes[0])
-    totals, args = View.fresh(dk.shape, "float64"), _arguments(call, *reads)
-    tasks = ceil_div(args.filters, _FILTERS_PER_TASK)
-    launch = LIBRARY.launch(target, call.op, reads[0].dtype, reads, (totals,), args, tasks)
+    (x, grad), dk = call.reads, _by_filter(call.writes[0])
+    windows = patches_of(_wide(x, steps), call.params["window"], 1, steps)
+    reads = windows, *contiguous([grad], steps)
+    pixels, blocks = grad.size // grad.shape[-1], ceil_div(grad.shape[-1], _PATCH_FILTERS)
+    patches = ceil_div(pixels, _PATCH_PIXELS)
+    to_share = min(ceil_div(_KERNEL_GRAD_TASKS, blocks), patches // _MIN_PATCHES)
+    parts = divide_evenly(pixels, max(to_share, ceil_div(patches, _MAX_PATCHES)), _PATCH_PIXELS)
+    partials, sums = View.fresh((parts.pieces, *dk.shape), _DTYPE), View.fresh(dk.shape, _DTYPE)
+    args, tasks = _arguments(windows, grad, parts), blocks * parts.pieces
+    launch = LIBRARY.launch(target, call.op, _DTYPE, reads, (partials,), args, tasks)
     back = (*range(1, len(dk.shape)), 0)
-    return [*steps, launch, Loop.copy(totals.transpose(back), call.writes[0])]
+    copy = Loop.copy(sums.transpose(back), call.writes[0])
+    return [*steps, launch, combine_partials(partials, sums), copy]

@@ -1,6 +1,6 @@
-"""Skips the zeros in a convolution's gradients, where a maximum over many cells comes after it.
+"""Skips the zeros in a convolution's gradients, where a maximum comes after it, as in pooling.
 
-Such a maximum, as in global max pooling, sends its gradient to one cell in each channel. The
+A maximum sends its gradient to one of its cells, and a ReLU lets only some of those through. The
 pattern is only a hint. Each run checks that skipping pays and is exact, or else multiplies all.
 """
 
@@ -21,9 +21,13 @@ from rabbet.ops import reductions
 from rabbet.ops.elementwise import isfinite
 from rabbet.transforms.control.branches import cond
 from rabbet_kernels.common.device import Device
+from rabbet_kernels.common.expansion import ceil_div
 from rabbet_kernels.ir.window import tap_count
 
-_SPARSITY = 16  # A product that is picked out takes nearly as long as so many in a matrix.
+# Costs, in elements of a gradient that is multiplied whole: of a nonzero that is picked out, and of
+# looking at a pixel's filters, so many at a time.
+_NONZERO_COST, _LOOK_COST, _FILTERS_PER_LOOK = 3, 14, 64
+_MIN_CELLS = 4  # Of a maximum.
 _MIN_DEPTH = 64  # The products that each zero must save, to repay finding it.
 _MIN_PRODUCTS = 1 << 24
 _MAX_DISTANCE = 6  # In ops.
@@ -35,18 +39,24 @@ _FORMS = {
 _KEEPING_ZEROS = ("where", "multiply", "divide", "cast", "transpose", "reshape")
 
 
-def _follows_a_wide_maximum(rewriter: Rewriter, grad: Value, distance: int = 0) -> bool:
+def _maxima_behind(rewriter: Rewriter, grad: Value, distance: int = 0) -> int:
+    """How many of a gradient's elements come from maxima, with zeros in the rest. Or else all."""
     node, size = rewriter.producer(grad), math.prod(grad.shape)
     if node is None or distance > _MAX_DISTANCE:
-        return False
+        return size
     if node.primitive is PRIMITIVES["max_pool_grad"]:
-        return math.prod(node.inputs[0].shape) * _SPARSITY <= size
+        return math.prod(node.inputs[0].shape)
     if node.primitive is PRIMITIVES["equal"]:  # Of each cell and the maximum.
-        return 1 < math.prod(node.inputs[1].shape) <= size // _SPARSITY
-    return node.primitive.name in _KEEPING_ZEROS and any(
-        math.prod(x.shape) == size and _follows_a_wide_maximum(rewriter, x, distance + 1)
-        for x in node.inputs
-    )
+        return maxima if (maxima := math.prod(node.inputs[1].shape)) > 1 else size
+    sources = node.inputs if node.primitive.name in _KEEPING_ZEROS else ()
+    alike = [x for x in sources if math.prod(x.shape) == size]
+    return min((_maxima_behind(rewriter, x, distance + 1) for x in alike), default=size)
+
+
+def _most_nonzeros(size: int, filters: int) -> int:
+    """With more, skipping is slower."""
+    looks = size // filters * ceil_div(filters, _FILTERS_PER_LOOK)
+    return (size - _LOOK_COST * looks) // _NONZERO_COST
 
 
 def skip_zero_gradients(graph: Graph, device: Device) -> Graph:
@@ -60,12 +70,14 @@ def skip_zero_gradients(graph: Graph, device: Device) -> Graph:
             and depth >= _MIN_DEPTH
             and depth * size >= _MIN_PRODUCTS
             and device.has_kernel(sparse.name, grad.dtype, shapes)
-            and _follows_a_wide_maximum(rewriter, grad)
         ):
+            return None
+        maxima, most = _maxima_behind(rewriter, grad), _most_nonzeros(size, grad.shape[-1])
+        if maxima * _MIN_CELLS > size or maxima // 2 > most:  # A ReLU may halve them.
             return None
         inputs = rewriter.inputs(node)
         # Ties share a gradient out, and zero times infinity is not zero.
-        is_sparse = reductions.sum(inputs[position] != 0) <= size // _SPARSITY
+        is_sparse = reductions.sum(inputs[position] != 0) <= most
         may_skip = is_sparse & reductions.all(isfinite(inputs[1 - position]))
         return [
             cond(

@@ -6,6 +6,7 @@
    a wide strip of columns, over a stretch of the depth so short that b stays in the L1 cache. */
 #pragma once
 #include "contraction.h"
+#include "nonzeros.h"
 
 #define STRIP_VECTORS 8 /* At the least, or its sums would wait for each other. */
 #define STRETCH_DEPTH (VECTOR_BYTES > 32 ? 32 : 64)
@@ -16,44 +17,21 @@
 /* With AVX2, skipping pays from 3 zeros in 10. Other widths have not been timed, so they ask for more. */
 #define SAMPLED_ZEROS_TO_SKIP (VECTOR_BYTES == 32 ? SAMPLES * 3 / 10 : SAMPLES * 11 / 20)
 
-typedef __UINT64_TYPE__ Bits; /* One for each depth of a stretch. */
 typedef struct {
     ContractScratch blocks;
     Vector b[STRETCH_DEPTH * MAX_TILE_VECTORS] __attribute__((aligned(CACHE_LINE)));
     Vector sums[SPARSE_BAND_ROWS * MAX_TILE_VECTORS];
-    Bits nonzeros[(SPARSE_BAND_ROWS + 1) * MAX_DEPTH_BLOCK / LANES];
+    Bits nonzeros[(SPARSE_BAND_ROWS + 1) * MAX_DEPTH_BLOCK / LANES]; /* A bit for each depth of a stretch. */
     T a[SPARSE_BAND_ROWS * (MAX_DEPTH_BLOCK + LINE_ELEMENTS)];
     i64 a_rows[SPARSE_BAND_ROWS + ROWS_AHEAD], a_depths[MAX_DEPTH_BLOCK];
 } SparseScratch;
 _Static_assert(!T_IS_FLOAT || sizeof(SparseScratch) <= SCRATCH_BYTES, "a band must fit a thread's scratch");
-
-INLINE Bits nonzero_lanes(Vector x) {
-#if defined(__AVX512F__) && VECTOR_BYTES == 64
-    return __builtin_ia32_cmpps512_mask((Words)x, (Words){0}, 4 /* Unequal, or NaN. */, -1, 4 /* Usual rounding. */);
-#elif defined(__AVX__) && VECTOR_BYTES == 32
-    return __builtin_ia32_movmskps256((Words)(x != 0));
-#else
-    const __auto_type is_set = x != 0;
-    Bits bits = 0;
-    UNROLL for (int l = 0; l < LANES; l++) bits |= is_set[l] & 1 << l;
-    return bits;
-#endif
-}
 
 INLINE Bits find_nonzeros(const T *a, i64 length) {
     Bits bits = 0;
     if (length < STRETCH_DEPTH) EACH_VECTOR(k, length) bits |= nonzero_lanes(*(const Vector *)(a + k)) << k;
     else UNROLL for (int k = 0; k < STRETCH_DEPTH; k += LANES) bits |= nonzero_lanes(*(const Vector *)(a + k)) << k;
     return bits;
-}
-
-INLINE Bits lowest_bit(Bits bits) {
-#ifdef __x86_64__ /* A compiler may choose `bsf`, which is slow on AMD's CPUs. Any that lacks this runs it as that. */
-    __asm__("tzcnt %0, %0" : "+r"(bits) : : "cc");
-    return bits;
-#else
-    return __builtin_ctzll(bits);
-#endif
 }
 
 INLINE void add_terms(Vector *sums, const T *a, const Vector *b, Bits nonzeros, const int vectors) {
