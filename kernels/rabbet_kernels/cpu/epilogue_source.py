@@ -31,7 +31,7 @@ def epilogue_kernel(
     reads, writes = operands[: -len(results)], operands[-len(results) :]
     moving = [x for x in operands if x.access is not Access.FIXED and x.position not in per_column]
     # The next block most likely lies below this one. It arrives while the kernel works on that.
-    streamed = [x for x in moving if x.moves_along_row and x in reads]
+    streamed = [x for x in moving if x.moves_along_row]
 
     def start(x: Pointer, shift: str = "") -> str:
         return f"{x.dtype}_s *p{x.position} = ({x.dtype}_s *)operands[{x.position}]{shift};"

@@ -91,13 +91,19 @@ INLINE float32_v with_sign_of(float32_v x, float32_v magnitude) {
 /* 2^n, for n from -126 to 127. For 128 it is infinite. */
 INLINE float32_v scale_of(float32_v shifted) { return (float32_v)((uint32_v)shifted << 23); }
 
+/* exp r - 1, for r within ln 2 / 2 of zero. */
+INLINE float32_v small_expm1(float32_v r) {
+    const float32_v r2 = r * r, high = POLYNOMIAL(r, 0.00139461217f, 0.00836909873f, 0.0416662692f);
+    return fused(fused(high, r2, POLYNOMIAL(r, 0.166665166f, 0.5f)), r2, r);
+}
+
+/* n + SHIFTER, for the power 2^n that is nearest to exp x. */
+INLINE float32_v nearest_power(float32_v x) { return fused(x, FLOAT(1.44269504f), FLOAT(SHIFTER)); }
+
 /* exp x = 2^n * (1 + the result), and `shifted` is n + SHIFTER. */
 INLINE float32_v split_exp(float32_v x, float32_v *shifted) {
-    *shifted = fused(x, FLOAT(1.44269504f), FLOAT(SHIFTER));
-    float32_v whole = *shifted - SHIFTER;
-    float32_v r = fused(whole, FLOAT(-LN2_LOW), fused(whole, FLOAT(-LN2_HIGH), x)), r2 = r * r;
-    float32_v high = POLYNOMIAL(r, 0.00139461217f, 0.00836909873f, 0.0416662692f);
-    return fused(fused(high, r2, POLYNOMIAL(r, 0.166665166f, 0.5f)), r2, r);
+    const float32_v whole = (*shifted = nearest_power(x)) - SHIFTER;
+    return small_expm1(fused(whole, FLOAT(-LN2_LOW), fused(whole, FLOAT(-LN2_HIGH), x)));
 }
 
 INLINE float32_v exp_float32(float32_v x) {
@@ -153,13 +159,14 @@ INLINE float32_v tanh_float32(float32_v x) {
     return with_sign_of(x, select(float32, a < 0.625f, fused(p * u, a, a), far));
 }
 
-/* 1 - erf a = exp (a * excess - a), and the subtraction from 1 is that of expm1. */
+/* 1 - erf a = exp (a * excess - a), and the subtraction from 1 is that of expm1. That hides the error
+   of a ln 2 in one part. The CPU waits for the longest chain of steps, so `excess` comes in halves. */
 INLINE float32_v erf_float32(float32_v x) {
-    const float32_v a = at_most(fabs_float32(x), FLOAT(4));
-    const float32_v excess = POLYNOMIAL(a, 9.38822177e-6f, -0.000118863609f, 0.000637370802f, -0.00167568738f,
-                                        0.000169511753f, 0.0191478208f, -0.102776304f, -0.636619568f, -0.128379166f);
-    float32_v shifted;
-    const float32_v rest = split_exp(fused(excess, a, -a), &shifted), scale = scale_of(shifted);
+    const float32_v a = at_most(fabs_float32(x), FLOAT(4)), a2 = a * a;
+    const float32_v high = POLYNOMIAL(a, 9.38822177e-6f, -0.000118863609f, 0.000637370802f, -0.00167568738f, 0.000169511753f);
+    const float32_v excess = fused(high, a2 * a2, POLYNOMIAL(a, 0.0191478208f, -0.102776304f, -0.636619568f, -0.128379166f));
+    const float32_v power = fused(excess, a, -a), shifted = nearest_power(power), scale = scale_of(shifted);
+    const float32_v rest = small_expm1(fused(shifted - SHIFTER, FLOAT(-(LN2_HIGH + LN2_LOW)), power));
     return with_sign_of(x, fabs_float32(fused(rest, scale, scale - 1.0f)));
 }
 
