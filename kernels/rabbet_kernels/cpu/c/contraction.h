@@ -49,6 +49,13 @@ struct ContractTask {
     const i64 *sum_rows;
 };
 
+INLINE void skip_results(Block *block, i64 columns) { block->c += columns, block->column += columns, block->offset += columns; }
+
+/* Moves on by whole panels. */
+INLINE void skip_columns(Block *block, i64 columns, i64 panel_stride) {
+    block->panel += columns / TILE_COLUMNS * panel_stride, skip_results(block, columns);
+}
+
 /* A short last tile has its last row more than once, and stores the same sums for each. */
 INLINE void contract_tile(const Block *block, i64 top, const int rows, const int vectors) {
     TileSums sums;
@@ -61,19 +68,38 @@ INLINE void contract_tile(const Block *block, i64 top, const int rows, const int
 
 PANEL_FUNCTION(contract)
 
-/* One row has too few sums in a panel to keep the multipliers busy, so it takes several at once. */
-#define ROW_VECTORS 8
 #define ROW_COLUMNS (ROW_VECTORS * LANES)
 #define IN_PANELS(b, v) (b + v / TILE_VECTORS * panel_stride + v % TILE_VECTORS * across)
-OUT_OF_LINE void contract_row(const Block *block, i64 panel_stride) {
-    TileSums sums;
-    const T *a = block->a + block->a_rows[0], *b = block->panel;
-    const i64 across = vector_stride(block);
-    UNROLL for (int v = 0; v < ROW_VECTORS; v++) sums[0][v] = FIRST_SUMS(b + v / TILE_VECTORS * panel_stride + v % TILE_VECTORS * LANES);
-    for (i64 k = 0; k < block->depth; k++, b += block->b_stride)
+
+/* Unless it `is_whole`, the strip's first vector stands in for those beyond its end. */
+INLINE void sum_row(TileSums sums, const Block *strip, i64 panel_stride, const int is_whole) {
+    const T *a = strip->a + strip->a_rows[0], *b = strip->panel;
+    const i64 across = vector_stride(strip);
+    i64 offsets[ROW_VECTORS];
+    UNROLL for (int v = 0; v < ROW_VECTORS; v++) {
+        const int is_real = is_whole || v * LANES < strip->columns;
+        offsets[v] = is_real * IN_PANELS(0, v);
+        sums[0][v] = FIRST_SUMS(b + is_real * (v / TILE_VECTORS * panel_stride + v % TILE_VECTORS * LANES));
+    }
+    for (i64 k = 0; k < strip->depth; k++, b += strip->b_stride)
         UNROLL for (int v = 0; v < ROW_VECTORS; v++)
-            sums[0][v] = MULTIPLY_ADD(sums[0][v], a[block->a_depths[k]], *(const Vector *)IN_PANELS(b, v));
-    finish_sums(block, 0, sums, 1, ROW_VECTORS, 0);
+            sums[0][v] = MULTIPLY_ADD(sums[0][v], a[strip->a_depths[k]], *(const Vector *)(b + offsets[v]));
+}
+
+/* One row has too few sums in a panel to keep the multipliers busy, so it takes a strip of several. */
+OUT_OF_LINE void contract_row(const Block *strip, i64 panel_stride) {
+    TileSums sums;
+    sum_row(sums, strip, panel_stride, 1);
+    finish_sums(strip, 0, sums, 1, ROW_VECTORS, 0);
+}
+
+OUT_OF_LINE void contract_end_of_row(Block strip, i64 panel_stride) {
+    TileSums sums, one;
+    Vector found[ROW_VECTORS];
+    sum_row(sums, &strip, panel_stride, 0);
+    UNROLL for (int v = 0; v < ROW_VECTORS; v++) found[v] = sums[0][v];
+    for (i64 v = 0, left = strip.columns; left > 0; v++, left -= LANES, skip_results(&strip, LANES))
+        one[0][0] = found[v], finish_sums(&strip, 0, one, 1, 1, least(left, LANES) % LANES);
 }
 
 /* Where a is transposed, each depth is a cache line of its own, and those evict each other. So a
@@ -140,34 +166,25 @@ INLINE NextBlock find_panels(const ContractTask *t, Block *block, Depths at, i64
                        : next_runs(block, corner, at.depth, stride);
 }
 
-/* Moves on by whole panels. */
-INLINE void skip_columns(Block *block, NextBlock *next, i64 columns, i64 panel_stride) {
-    block->panel += columns / TILE_COLUMNS * panel_stride, next->first.first.at += columns / TILE_COLUMNS * next->panel_shift;
-    block->c += columns, block->column += columns, block->offset += columns;
-}
+INLINE void skip_fetches(NextBlock *next, i64 columns) { next->first.first.at += columns / TILE_COLUMNS * next->panel_shift; }
 
 INLINE void contract_block(const ContractTask *t, const Block *block, i64 k, i64 panel_stride, NextBlock next, BlockEnding ending) {
     const i64 band_rows = t->args->band_rows, is_copied = t->pack_a || t->store_c || t->args->packs_a;
     for (i64 i = 0, rows; i < block->rows; i += rows) {
         rows = block->rows - i > band_rows + !is_copied * SPARE_ROWS ? band_rows : block->rows - i;
         Block band = *block;
-        band.rows = rows, band.a_rows += i, band.c_rows += i;
+        band.rows = rows, band.a_rows += i, band.c_rows += i, band.column = ending.column;
         Fetches fetches = t->pack_a ? t->pack_a(t, &band, i, k) : next_rows(&band, (const char *)band.a, sizeof(T));
         if (i < next.rows) fetches = next.first, fetches.first.at += i / TILE_ROWS * fetches.shift;
         const int packs = t->args->packs_a && run_length(band.a_rows, TILE_ROWS) == TILE_ROWS && block->columns > TILE_COLUMNS;
-        i64 j = 0;
-        for (; band.rows == 1 && band.b_stride && j + ROW_COLUMNS <= block->columns; j += ROW_COLUMNS) {
-            band.column = ending.column + j, band.offset = block->offset + j;
-            contract_row(&band, panel_stride);
-            band.panel += ROW_VECTORS / TILE_VECTORS * panel_stride, band.c += ROW_COLUMNS;
-        }
-        for (; j < block->columns; j += TILE_COLUMNS) {
-            band.columns = least(TILE_COLUMNS, block->columns - j), band.fetches = fetches;
-            band.column = ending.column + j, band.offset = block->offset + j;
+        const i64 width = band.rows == 1 && band.b_stride ? ROW_COLUMNS : TILE_COLUMNS;
+        for (i64 j = 0; j < block->columns; j += width, skip_columns(&band, width, panel_stride)) {
+            band.columns = least(width, block->columns - j), band.fetches = fetches;
             band.b_stride = block->b_stride ? block->b_stride : panel_vectors(band.columns) * LANES;
-            if (packs && !j) contract_and_pack(&band, t->s);
+            if (band.columns == ROW_COLUMNS) contract_row(&band, panel_stride);
+            else if (width == ROW_COLUMNS) contract_end_of_row(band, panel_stride);
+            else if (packs && !j) contract_and_pack(&band, t->s);
             else contract_panel(&band);
-            band.panel += panel_stride, band.c += TILE_COLUMNS;
             if (i < next.rows) fetches.first.at += next.panel_shift;
             else fetches.first.step = 0;
         }
@@ -221,7 +238,7 @@ INLINE int contract_depths(const ContractTask *t, char *const *result) {
         }
         Block rest = block;
         const i64 done = t->shortcut ? t->shortcut(t, &block, panel_stride, next, ending) : 0;
-        skip_columns(&rest, &next, done, panel_stride), rest.columns -= done, ending.column += done;
+        skip_columns(&rest, done, panel_stride), skip_fetches(&next, done), rest.columns -= done, ending.column += done;
         if (rest.columns) contract_block(t, &rest, k, panel_stride, next, ending);
     }
     return 0;

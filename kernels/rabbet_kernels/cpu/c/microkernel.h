@@ -6,6 +6,7 @@
 
 #define MAX_TILE_ROWS 16 /* A tile that is one vector wide may have more than TILE_ROWS. */
 #define MAX_TILE_VECTORS 12 /* And one that is one row high, more than TILE_VECTORS. */
+#define ROW_VECTORS 8 /* That one needs so many, or its sums would wait for each other. */
 #define CACHE_LINE 64
 #define TILE_COLUMNS (TILE_VECTORS * LANES)
 /* Whether prepared weights lie in panels of one vector, so that a tile reads several of those. */
@@ -56,7 +57,7 @@ INLINE void multiply_vectors(TileSums sums, const int rows, const int first, con
         for (const i64 *k = a_depths.list, *end = k + depth; k < end; k++, b += b_stride) {
             const i64 at = *k;
             ADD_PRODUCTS(row[i][at]);
-            if (!a_rows.is_listed) __builtin_memcpy(copy, a + at, rows * sizeof(T)), copy += rows;
+            if (copy) __builtin_memcpy(copy, a + at, rows * sizeof(T)), copy += rows;
         }
     } else {
         for (i64 k = 0; k < depth; k++, a += a_depths.stride, b += b_stride) ADD_PRODUCTS(a[offset_at(a_rows, i)]);
@@ -67,7 +68,7 @@ INLINE void multiply_vectors(TileSums sums, const int rows, const int first, con
 /* sums[row][column] = the sum over depth of a[row, depth] * b[depth][column]. At each depth there
    are so many `fetches`, 0 to 2, from `ahead`. Each is good for a step of a cache line. If panels are
    split, there may be one for each vector.
-   A transposed a, whose depths alone are listed, also goes into `copy`, a depth at a time.
+   Given a `copy`, a transposed a with listed depths also goes there, a depth at a time.
    A tile that is too wide for the registers takes two passes. */
 INLINE void multiply_tile(TileSums sums, const int rows, const int vectors, i64 depth, const T *a,
                           Offsets a_rows, Offsets a_depths, const T *b, i64 b_stride, i64 vector_stride,

@@ -10,7 +10,7 @@ INLINE void stage_tile(const Stages *stages, T *result, i64 stride, i64 row, i64
 }
 
 INLINE void stage_rows(const Stages *stages, T *result, i64 stride, i64 row, i64 column, i64 end, const int rows) {
-    const int vectors = rows == 1 ? 8 : 2;
+    const int vectors = rows == 1 ? ROW_VECTORS : 2;
     for (; column + vectors * LANES <= end; column += vectors * LANES) stage_tile(stages, result, stride, row, column, rows, vectors, 0);
     for (; column < end; column += LANES) stage_tile(stages, result, stride, row, column, rows, 1, least(end - column, LANES) % LANES);
 }

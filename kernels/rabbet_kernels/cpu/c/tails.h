@@ -14,7 +14,15 @@ typedef float Words __attribute__((vector_size(VECTOR_BYTES)));
 #elif defined(__AVX__) && VECTOR_BYTES == 32
 #define words_below(n) ((int __attribute__((vector_size(32)))){0, 1, 2, 3, 4, 5, 6, 7} < (int)(n))
 #define load_words(p, n) __builtin_ia32_maskloadps256((Words *)(p), words_below(n))
-#define store_words(p, n, x) __builtin_ia32_maskstoreps256((Words *)(p), words_below(n), x)
+
+/* For fewer than 8. On AMD's CPUs, a masked store takes three times as long as these. */
+INLINE void store_words(void *p, i64 n, Words x) {
+    typedef float Half __attribute__((vector_size(16)));
+    Half rest = {x[0], x[1], x[2], x[3]};
+    if (n & 4) __builtin_memcpy(p, &rest, 16), p += 16, rest = (Half){x[4], x[5], x[6], x[7]};
+    if (n & 2) __builtin_memcpy(p, &rest, 8), p += 8, rest = (Half){rest[2], rest[3], rest[2], rest[3]};
+    if (n & 1) __builtin_memcpy(p, &rest, 4);
+}
 #else
 OUT_OF_LINE Words load_words(const void *p, i64 n) {
     Words x = {0};

@@ -8,7 +8,6 @@
 #include "contraction.h"
 #include "nonzeros.h"
 
-#define STRIP_VECTORS 8 /* At the least, or its sums would wait for each other. */
 #define STRETCH_DEPTH (VECTOR_BYTES > 32 ? 32 : 64)
 #define MIN_SPARSE_ROWS 24 /* Fewer do not repay the copy of b. */
 #define SPARSE_BAND_ROWS 128
@@ -51,13 +50,13 @@ typedef struct { i64 first, length; Bits *nonzeros; int finds_them; } Stretch;
 INLINE int copy_stretch(Vector *to, const Block *strip, i64 panel_stride, Stretch at, const int vectors) {
     const i64 stride = strip->b_stride ? strip->b_stride : TILE_COLUMNS, across = vector_stride(strip);
     const T *b = strip->panel + at.first * stride;
-    Vector zeros[STRIP_VECTORS] = {0};
+    Vector zeros[ROW_VECTORS] = {0};
     for (i64 k = 0; k < at.length; k++, b += stride)
         UNROLL for (int v = 0; v < vectors; v++) {
             const Vector x = *(const Vector *)IN_PANELS(b, v);
-            *to++ = x, zeros[v % STRIP_VECTORS] += x * 0;
+            *to++ = x, zeros[v % ROW_VECTORS] += x * 0;
         }
-    UNROLL for (int v = 1; v < STRIP_VECTORS; v++) zeros[0] += zeros[v];
+    UNROLL for (int v = 1; v < ROW_VECTORS; v++) zeros[0] += zeros[v];
     return !nonzero_lanes(zeros[0]);
 }
 
@@ -107,9 +106,8 @@ OUT_OF_LINE int multiply_strip(const Block *strip, i64 panel_stride, const NextB
 
 /* The last strip takes in the panels that are too few for another. */
 INLINE i64 strip_columns(i64 left) {
-    const i64 narrowest = STRIP_VECTORS * LANES;
-    if (left < narrowest) return 0;
-    return left < 2 * narrowest ? least(left - left % TILE_COLUMNS, MAX_TILE_VECTORS * LANES) : narrowest;
+    if (left < ROW_COLUMNS) return 0;
+    return left < 2 * ROW_COLUMNS ? least(left - left % TILE_COLUMNS, MAX_TILE_VECTORS * LANES) : ROW_COLUMNS;
 }
 
 /* Copies a band of a transposed a, so that each row's depths lie side by side. */
@@ -167,7 +165,7 @@ OUT_OF_LINE i64 skip_zeros(const ContractTask *t, const Block *block, i64 panel_
         for (done = 0; (strip.columns = strip_columns(block->columns - done)); done += strip.columns) {
             if (!multiply_strip(&strip, panel_stride, &next, !done, s)) break; /* As every band will, here. */
             if (ending.epilogue && !block->stages.are_used) run_epilogue(ending.epilogue, ending.row + i, strip.column, strip.rows, strip.columns);
-            skip_columns(&strip, &next, strip.columns, panel_stride);
+            skip_columns(&strip, strip.columns, panel_stride), skip_fetches(&next, strip.columns);
         }
     }
     return done;
