@@ -16,7 +16,7 @@ from rabbet_kernels.ir.dtypes import ITEMSIZE
 from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Epilogue
 
-# With fewer, a loop of its own is faster, since it lays its vectors across several rows.
+# With fewer, a loop of its own is faster, if it has several rows to lay its vectors across.
 _MIN_COLUMNS = 8
 
 
@@ -50,7 +50,7 @@ def _generated(target: Target, loop: Epilogue, matrices: Sequence[View]) -> Kern
 def with_epilogue(target: Target, launch: Launch, loop: Epilogue) -> Launch | None:
     """None if the launch cannot take the loop."""
     product, columns = loop.product, launch.result_columns
-    if columns < _MIN_COLUMNS:
+    if not columns or columns < min(_MIN_COLUMNS, product.size):
         return None
     *others, result = launch.writes
     if result.buffer is not product.buffer or result.size != product.size:
