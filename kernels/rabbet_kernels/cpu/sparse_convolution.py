@@ -15,7 +15,7 @@ from rabbet_kernels.ir.plan import Call, Loop, Step
 
 _DTYPE = "float32"
 _PATCH_PIXELS, _PATCH_FILTERS = 128, 64
-_TASKS_PER_THREAD = 4
+_TASKS_PER_THREAD, _WINDOWS_PER_PART = 4, 4
 _KERNEL_GRAD_TASKS = 16  # On any machine, since each has sums of its own.
 _MIN_PATCHES, _MAX_PATCHES = 4, 128  # In a part. The sums of a longer one would drift.
 _LINE = 16  # Elements. Two tasks meet on a cache line's boundary.
@@ -79,7 +79,12 @@ def input_grad(target: Target, call: Call) -> list[Step]:
         inside = inside.narrow(axis, span.low, span.input)
     windows = patches_of(sums, tuple(span._replace(low=0, high=0) for span in window), 1, [])
     to_fit = ceil_div(sums.buffer.nbytes, target.l2_bytes // 2)
-    parts = divide_evenly(sums.size, max(to_fit, _TASKS_PER_THREAD * target.threads), _LINE)
+    # Two tasks both list the pixels whose windows cross their border.
+    rank = len(grad.shape)
+    reach = windows.restride(windows.shape[rank:], windows.strides[rank:]).reach[1]
+    to_list_once = max(sums.buffer.nbytes // (_WINDOWS_PER_PART * reach), target.threads)
+    count = min(max(to_fit, _TASKS_PER_THREAD * target.threads), to_list_once)
+    parts = divide_evenly(sums.size, count, _LINE)
     args = _arguments(windows, grad, parts)
     if (sums.shape, sums.dtype) == (dx.shape, dx.dtype):
         return [*steps, LIBRARY.launch(target, call.op, _DTYPE, reads, (dx,), args, parts.pieces)]

@@ -76,8 +76,11 @@ def test_the_bits_do_not_depend_on_the_number_of_threads():
     assert len({run_python(script, RABBET_NUM_THREADS=n).stdout for n in "127"}) == 1
 
 
-def test_too_few_filters_do_not_repay_skipping():
-    assert not skips_zeros(gradients(pooled), normal(64, 32, 32, 16), normal(3, 3, 16, 16))
+def test_few_filters_repay_skipping_only_behind_a_wide_maximum():
+    arrays = normal(64, 32, 32, 16), normal(3, 3, 16, 8)
+    assert not skips_zeros(gradients(pooled), *arrays)
+    assert skips_zeros(gradients(global_maximum), *arrays)
+    assert_as_numpy(gradients(global_maximum), *arrays)
 
 
 @pytest.mark.parametrize("tied", [slice(1), slice(None)], ids=["one sample", "every sample"])

@@ -27,6 +27,7 @@ from rabbet_kernels.ir.window import tap_count
 # Costs, in elements of a gradient that is multiplied whole: of a nonzero that is picked out, and of
 # looking at a pixel's filters, so many at a time.
 _NONZERO_COST, _LOOK_COST, _FILTERS_PER_LOOK = 3.5, 14, 64
+_ALWAYS_PAYS = 16  # With one nonzero in so many, most looks find nothing, and cost less.
 _MIN_CELLS = 4  # Of a maximum.
 _MIN_DEPTH = 64  # The products that each zero must save, to repay finding it.
 _MIN_PRODUCTS = 1 << 24
@@ -56,7 +57,7 @@ def _maxima_behind(rewriter: Rewriter, grad: Value, distance: int = 0) -> int:
 def _most_nonzeros(size: int, filters: int) -> int:
     """With more, skipping is slower."""
     looks = size // filters * ceil_div(filters, _FILTERS_PER_LOOK)
-    return int((size - _LOOK_COST * looks) / _NONZERO_COST)
+    return max(int((size - _LOOK_COST * looks) / _NONZERO_COST), size // _ALWAYS_PAYS)
 
 
 def skip_zero_gradients(graph: Graph, device: Device) -> Graph:
