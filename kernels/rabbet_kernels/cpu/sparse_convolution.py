@@ -42,7 +42,8 @@ LIBRARY = Library(
 def _arguments(windows: View, grad: View, parts: Partition) -> SparseConvArgs:
     def axes(chosen: slice) -> list[ProductAxis]:
         sizes = windows.shape[chosen]
-        return merged_axes(sizes, windows.strides[chosen], *[(0,) * len(sizes)] * 2)
+        unused = (0,) * len(sizes)
+        return merged_axes(sizes, windows.strides[chosen], unused, unused)
 
     *runs, last = axes(slice(len(grad.shape), None))
     runs, run = (runs, last.size) if last.a_stride == 1 else ([*runs, last], 1)
@@ -69,6 +70,16 @@ def _wide(view: View, steps: list[Step]) -> View:
     return copy
 
 
+def _input_parts(target: Target, padded: View, windows: View, pixel_axes: int) -> Partition:
+    """Small enough for the L2 cache, but several windows long: two tasks both list the pixels
+    whose windows cross their border."""
+    _, reach = windows.restride(windows.shape[pixel_axes:], windows.strides[pixel_axes:]).reach
+    to_fit = ceil_div(padded.buffer.nbytes, target.l2_bytes // 2)
+    most = max(padded.buffer.nbytes // (_WINDOWS_PER_PART * reach), target.threads)
+    count = min(max(to_fit, _TASKS_PER_THREAD * target.threads), most)
+    return divide_evenly(padded.size, count, _LINE)
+
+
 def input_grad(target: Target, call: Call) -> list[Step]:
     steps: list[Step] = []
     (grad, kernel), (dx,), window = call.reads, call.writes, call.params["window"]
@@ -78,18 +89,11 @@ def input_grad(target: Target, call: Call) -> list[Step]:
     for axis, span in enumerate(window, start=1):
         inside = inside.narrow(axis, span.low, span.input)
     windows = patches_of(sums, tuple(span._replace(low=0, high=0) for span in window), 1, [])
-    to_fit = ceil_div(sums.buffer.nbytes, target.l2_bytes // 2)
-    # Two tasks both list the pixels whose windows cross their border.
-    rank = len(grad.shape)
-    reach = windows.restride(windows.shape[rank:], windows.strides[rank:]).reach[1]
-    to_list_once = max(sums.buffer.nbytes // (_WINDOWS_PER_PART * reach), target.threads)
-    count = min(max(to_fit, _TASKS_PER_THREAD * target.threads), to_list_once)
-    parts = divide_evenly(sums.size, count, _LINE)
-    args = _arguments(windows, grad, parts)
-    if (sums.shape, sums.dtype) == (dx.shape, dx.dtype):
-        return [*steps, LIBRARY.launch(target, call.op, _DTYPE, reads, (dx,), args, parts.pieces)]
-    launch = LIBRARY.launch(target, call.op, _DTYPE, reads, (sums,), args, parts.pieces)
-    return [*steps, launch, Loop.copy(inside, dx)]
+    parts = _input_parts(target, sums, windows, len(grad.shape))
+    args, is_direct = _arguments(windows, grad, parts), (sums.shape, _DTYPE) == (dx.shape, dx.dtype)
+    written = dx if is_direct else sums
+    steps.append(LIBRARY.launch(target, call.op, _DTYPE, reads, (written,), args, parts.pieces))
+    return steps if is_direct else [*steps, Loop.copy(inside, dx)]
 
 
 def kernel_grad(target: Target, call: Call) -> list[Step]:
