@@ -6,6 +6,7 @@ import rabbet as rb
 from fuzzing.common import assert_all_agree, pulled_back, signs, tensors
 from fuzzing.operands import disguised
 from rabbet import nn
+from rabbet_kernels.ir.dtypes import HALVES, NUMPY
 
 
 def _matmul(dice, columns):
@@ -32,12 +33,13 @@ _ENDINGS = (
 
 def check(dice):
     op, shapes = dice.pick(_matmul, _conv)(dice, dice.pick(32, 64, 80, 101, 128, 200, 270))
-    arrays, views = zip(*(disguised(dice, shape, "float32", most=1) for shape in shapes))
+    dtype = dice.pick("float32", "float32", *HALVES)
+    arrays, views = zip(*(disguised(dice, shape, dtype, most=1) for shape in shapes))
     # The share of zeros varies along the first axis, so that some blocks skip them and some do not.
     shares = np.linspace(dice.pick(0, 0.5, 0.9), dice.pick(0.5, 0.9, 1), len(arrays[0]))
     arrays[0].T[dice.rng.random(arrays[0].T.shape) < shares] = 0
     columns, ending = op(*map(rb.zeros, shapes)).shape[-1], dice.pick(*_ENDINGS)
-    u, v = tensors(dice.integers(columns, most=1), dice.integers(columns, most=1))
+    u, v = tensors(*dice.integers((2, columns), NUMPY[dtype], most=1))
     is_prepared = dice.chance(0.4)
     weight = rb.Variable(arrays[1], arrays[1].dtype)
 

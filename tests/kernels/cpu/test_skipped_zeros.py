@@ -6,6 +6,7 @@ import pytest
 import rabbet
 from helpers import assert_close, normal
 from rabbet import nn
+from rabbet_kernels.ir.dtypes import HALVES, NUMPY
 
 
 def sparse(*shape):
@@ -37,12 +38,22 @@ def test_a_row_has_the_same_sums_among_sparse_rows_as_among_dense_ones(rows, dep
         np.testing.assert_array_equal(skipping[::9], plain[::9])
 
 
-def test_zeros_are_skipped_only_where_they_are_many():
+@pytest.mark.parametrize(("rows", "depth", "columns"), SHAPES)
+@pytest.mark.parametrize("half", HALVES)
+def test_sums_of_halves_are_rounded_once(rows, depth, columns, half):
+    a, b = np.round(8 * sparse(rows, depth)), np.round(8 * normal(depth, columns))
+    for found in each_layout(a.astype(NUMPY[half]), b.astype(NUMPY[half])):
+        np.testing.assert_array_equal(found, (a @ b).astype(NUMPY[half]), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_zeros_are_skipped_only_where_they_are_many(dtype):
     """Only a sum that has underflowed to -0.0 tells: a further term of 0.0 would clear its sign."""
-    b = np.full((64, 1024), 1e-19, "float32")
+    b = np.full((64, 1024), 1e-19, NUMPY[dtype])
     for a, is_skipped in ((sparse(256, 64), True), (normal(256, 64), False)):
         a[100], a[100, :2] = 0, (1.5e-19, -1.6e-19)
-        assert [np.signbit(c[100, 0]) for c in each_layout(a, b)] == [is_skipped] * 4
+        found = each_layout(a.astype(b.dtype), b)
+        assert [np.signbit(c[100, 0]) for c in found] == [is_skipped] * 4
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), SHAPES)

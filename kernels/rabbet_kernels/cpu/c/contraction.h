@@ -41,8 +41,8 @@ struct ContractTask {
     NextBlock (*pack_b)(const ContractTask *, Block *, Depths, i64 *panel_stride);
     /* Points the band at a copy of its rows, and returns what there is to fetch for the next. */
     Fetches (*pack_a)(const ContractTask *, Block *band, i64 top, i64 k);
-    /* Takes a band's finished sums, which have been kept at `sums`. */
-    void (*store_c)(const ContractTask *, const Block *band, i64 top);
+    /* Takes the finished sums of some rows of a block, which have been kept at `sums`. */
+    void (*store_c)(const ContractTask *, const Block *, i64 top, i64 rows);
     /* Does a block's first columns in some quicker way, and returns how many. */
     i64 (*shortcut)(const ContractTask *, const Block *, i64 panel_stride, NextBlock, BlockEnding);
     T *sums;
@@ -188,7 +188,7 @@ INLINE void contract_block(const ContractTask *t, const Block *block, i64 k, i64
             if (i < next.rows) fetches.first.at += next.panel_shift;
             else fetches.first.step = 0;
         }
-        if (ending.is_last && t->store_c) t->store_c(t, &band, i);
+        if (ending.is_last && t->store_c) t->store_c(t, block, i, rows);
         if (ending.epilogue && !block->stages.are_used)
             run_epilogue(ending.epilogue, ending.row + i, ending.column, band.rows, block->columns);
     }

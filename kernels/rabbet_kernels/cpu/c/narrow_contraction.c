@@ -3,9 +3,10 @@
 #include "conversion.h"
 #include "decoding.h"
 #include "halves.h"
+#include "zeros.h"
 
 typedef struct {
-    ConversionScratch copies;
+    union { ConversionScratch copies; SparseScratch sparse; };
     union {
         struct { T sums[MAX_KEPT_SUMS]; i64 sum_rows[MAX_ROW_BLOCK + TILE_ROWS]; };
         struct { Decoder decoder; Vector line[MAX_LENGTH / LANES]; };
@@ -14,6 +15,19 @@ typedef struct {
 _Static_assert(sizeof(NarrowScratch) <= SCRATCH_BYTES, "a block must fit a thread's scratch");
 
 INLINE const ContractHalvesArgs *halves_args(const ContractTask *t) { return (const ContractHalvesArgs *)t->args; }
+
+INLINE StoredA stored_a(const ContractTask *t) {
+    const i64 format = halves_args(t)->a.format;
+    return (StoredA){t->operands[A] + t->start[A] * (format == PLAIN ? sizeof(T) : 2), format};
+}
+
+INLINE Vector vector_of_a(StoredA a, i64 offset) { return load_floats(a.first, offset, a.format); }
+
+INLINE T element_of_a(StoredA a, i64 offset) {
+    if (a.format == PLAIN) return ((const T *)a.first)[offset];
+    const unsigned short *half = (const unsigned short *)a.first + offset;
+    return (a.format == BFLOAT16 ? splat_bfloat16(half) : splat_float16(half))[0];
+}
 
 /* How many elements lie side by side in an operand, from that position of an index on. */
 INLINE i64 run_at(const ProductIndex *index, int operand, i64 position) {
@@ -101,17 +115,18 @@ static NextBlock widen_panels(const ContractTask *t, Block *block, Depths at, i6
     return next_columns_of_b(next, 2 * across, 16, 1);
 }
 
-INLINE void round_band_as(const int format, const ContractTask *t, const Block *band, i64 top) {
-    for (i64 i = 0, columns = t->columns; i < band->rows; i++) {
-        char *to = t->operands[C] + 2 * (t->start[C] + t->first_column + t->s->c_rows[top + i]);
-        const T *from = t->sums + band->c_rows[i];
+INLINE void round_rows_as(const int format, const ContractTask *t, const Block *block, i64 top, i64 rows) {
+    const i64 *c_rows = t->s->c_rows + (block->c_rows - t->sum_rows); /* The block's own, in the result. */
+    for (i64 i = top, columns = block->columns; i < top + rows; i++) {
+        char *to = t->operands[C] + 2 * (block->offset + c_rows[i]);
+        const T *from = block->c + block->c_rows[i];
         for (i64 j = 0; j < columns; j += LANES) store_up_to(to, j, columns - j, format, load_float32(from + j));
     }
 }
 
-static void round_band(const ContractTask *t, const Block *band, i64 top) {
-    if (halves_args(t)->c_format == BFLOAT16) round_band_as(BFLOAT16, t, band, top);
-    else round_band_as(FLOAT16, t, band, top);
+static void round_rows(const ContractTask *t, const Block *block, i64 top, i64 rows) {
+    if (halves_args(t)->c_format == BFLOAT16) round_rows_as(BFLOAT16, t, block, top, rows);
+    else round_rows_as(FLOAT16, t, block, top, rows);
 }
 
 static NextBlock decode_panels(const ContractTask *t, Block *block, Depths at, i64 *panel_stride) {
@@ -141,6 +156,7 @@ static NextBlock decode_panels(const ContractTask *t, Block *block, Depths at, i
 
 OUT_OF_LINE int contract_narrow(ContractTask *t, char *const *result) {
     if (halves_args(t)->a.format != PLAIN) t->pack_a = widen_band;
+    t->shortcut = skip_zeros;
     return contract_depths(t, result);
 }
 
@@ -154,7 +170,7 @@ KERNEL(contract_halves, ContractHalvesArgs) {
         for (i64 i = 0, row = 0; i < t.rows; i++, row = row + 1 < kept_rows ? row + 1 : 0)
             s->sum_rows[i] = row * ceil_div(t.columns, LANES) * LANES;
         repeat_last_row(s->sum_rows, t.rows, TILE_ROWS);
-        t.store_c = round_band, t.sums = s->sums, t.sum_rows = s->sum_rows;
+        t.store_c = round_rows, t.sums = s->sums, t.sum_rows = s->sum_rows;
     }
     return contract_narrow(&t, operands + C);
 }

@@ -26,6 +26,12 @@ typedef struct {
 } SparseScratch;
 _Static_assert(!T_IS_FLOAT || sizeof(SparseScratch) <= SCRATCH_BYTES, "a band must fit a thread's scratch");
 
+/* The file that includes this one reads a, which it may have in a `format` other than T's own, 0. */
+typedef struct { const char *first; i64 format; } StoredA;
+INLINE StoredA stored_a(const ContractTask *t);
+INLINE Vector vector_of_a(StoredA a, i64 offset);
+INLINE T element_of_a(StoredA a, i64 offset);
+
 INLINE Bits find_nonzeros(const T *a, i64 length) {
     Bits bits = 0;
     if (length < STRETCH_DEPTH) EACH_VECTOR(k, length) bits |= nonzero_lanes(*(const Vector *)(a + k)) << k;
@@ -44,10 +50,10 @@ INLINE void add_terms(Vector *sums, const T *a, const Vector *b, Bits nonzeros, 
 }
 
 /* Some depths of a strip. A band's first strip finds the `nonzeros` of each row, for the others too. */
-typedef struct { i64 first, length; Bits *nonzeros; int finds_them; } Stretch;
+typedef struct { i64 first, length; Bits *nonzeros; int finds_them; } DepthRange;
 
 /* Returns 0 if any element is infinite or NaN, since zero times that is not zero. */
-INLINE int copy_stretch(Vector *to, const Block *strip, i64 panel_stride, Stretch at, const int vectors) {
+INLINE int copy_stretch(Vector *to, const Block *strip, i64 panel_stride, DepthRange at, const int vectors) {
     const i64 stride = strip->b_stride ? strip->b_stride : TILE_COLUMNS, across = vector_stride(strip);
     const T *b = strip->panel + at.first * stride;
     Vector zeros[ROW_VECTORS] = {0};
@@ -67,8 +73,8 @@ INLINE void fetch_for_panels(const NextBlock *next, i64 k, const int panels) {
         UNROLL for (int p = 0; p < panels; p++) __builtin_prefetch(at + p * next->panel_shift, 0, 2);
 }
 
-INLINE int multiply_stretch(const Block *strip, i64 panel_stride, const NextBlock *next, Stretch at, SparseScratch *s,
-                            const int vectors) {
+INLINE int multiply_stretch(const Block *strip, i64 panel_stride, const NextBlock *next, DepthRange at, SparseScratch *s,
+                            const ContractTask *storing, const int vectors) {
     if (!copy_stretch(s->b, strip, panel_stride, at, vectors)) return 0;
     const T *a = strip->a + strip->a_depths[at.first];
     const i64 rows = strip->rows, *a_rows = strip->a_rows, fetched = next->rows ? at.length : 0;
@@ -87,18 +93,20 @@ INLINE int multiply_stretch(const Block *strip, i64 panel_stride, const NextBloc
         add_terms(sums[0], a + a_rows[i], s->b, at.nonzeros[i], vectors);
         if (is_last) finish_sums(strip, i, sums, 1, vectors, 0);
         else UNROLL for (int v = 0; v < vectors; v++) kept[v] = sums[0][v];
+        if (is_last && storing) storing->store_c(storing, strip, i, 1);
     }
     return 1;
 }
 
-/* Returns 0, with nothing stored, if b allows no skipping. */
-OUT_OF_LINE int multiply_strip(const Block *strip, i64 panel_stride, const NextBlock *next, int is_first, SparseScratch *s) {
-    Stretch at = {0, 0, s->nonzeros, is_first};
+/* Returns 0, with nothing stored, if b allows no skipping. `storing` is the task, if it takes the sums now. */
+OUT_OF_LINE int multiply_strip(const Block *strip, i64 panel_stride, const NextBlock *next, int is_first, SparseScratch *s,
+                               const ContractTask *storing) {
+    DepthRange at = {0, 0, s->nonzeros, is_first};
     for (i64 run = 0; at.first < strip->depth; at.first += at.length, run -= at.length, at.nonzeros += strip->rows + 1) {
         if (!run) run = run_length(strip->a_depths + at.first, strip->depth - at.first);
         at.length = ceil_div(run, ceil_div(run, STRETCH_DEPTH));
 #define IF_WIDTH(vectors) \
-    vectors % TILE_VECTORS == 0 && strip->columns == vectors * LANES ? multiply_stretch(strip, panel_stride, next, at, s, vectors) :
+    vectors % TILE_VECTORS == 0 && strip->columns == vectors * LANES ? multiply_stretch(strip, panel_stride, next, at, s, storing, vectors) :
         if (!(IF_WIDTH(8) IF_WIDTH(10) IF_WIDTH(12) 0)) return 0;
     }
     return 1;
@@ -110,23 +118,41 @@ INLINE i64 strip_columns(i64 left) {
     return left < 2 * ROW_COLUMNS ? least(left - left % TILE_COLUMNS, MAX_TILE_VECTORS * LANES) : ROW_COLUMNS;
 }
 
-/* Copies a band of a transposed a, so that each row's depths lie side by side. */
-OUT_OF_LINE void turn_band(Block *band, SparseScratch *s) {
-    const i64 stride = (ceil_div(band->depth, LINE_ELEMENTS) | 1) * LINE_ELEMENTS, *depths = band->a_depths;
+/* These two copy a band, so that each row's depths lie side by side as T. */
+INLINE void turn_band(T *copy, i64 stride, StoredA a, const Block *band) {
+    const i64 *depths = band->a_depths;
     EACH_VECTOR(k, band->depth)
         for (i64 top = 0, run; top < band->rows; top += run) {
             run = run_length(band->a_rows + top, band->rows - top);
-            const T *from = band->a + band->a_rows[top];
-            T *to = s->a + top * stride + k;
+            const i64 from = band->a_rows[top];
+            T *to = copy + top * stride + k;
             if (run < LANES)
-                for (i64 i = 0; i < run; i++) UNROLL for (int l = 0; l < LANES; l++) to[i * stride + l] = from[i + depths[k + l]];
+                for (i64 i = 0; i < run; i++)
+                    for (int l = 0; l < LANES; l++) to[i * stride + l] = element_of_a(a, from + i + depths[k + l]);
             else EACH_VECTOR(i, run) {
                 Vector x[LANES];
-                UNROLL for (int l = 0; l < LANES; l++) x[l] = *(const Vector *)(from + i + depths[k + l]);
+                UNROLL for (int l = 0; l < LANES; l++) x[l] = vector_of_a(a, from + i + depths[k + l]);
                 transpose_square(x);
                 UNROLL for (int l = 0; l < LANES; l++) *(Vector *)(to + (i + l) * stride) = x[l];
             }
         }
+}
+
+INLINE void widen_rows(T *copy, i64 stride, StoredA a, const Block *band) {
+    for (i64 first = 0, run; first < band->depth; first += run) {
+        run = run_length(band->a_depths + first, band->depth - first);
+        for (i64 i = 0; i < band->rows; i++) {
+            const i64 from = band->a_rows[i] + band->a_depths[first];
+            EACH_VECTOR(k, run) *(Vector *)(copy + i * stride + first + k) = vector_of_a(a, from + k);
+        }
+    }
+}
+
+OUT_OF_LINE void point_at_copy(const ContractTask *t, Block *band, int is_transposed, SparseScratch *s) {
+    const i64 stride = (ceil_div(band->depth, LINE_ELEMENTS) | 1) * LINE_ELEMENTS;
+    const StoredA a = stored_a(t);
+    if (is_transposed) turn_band(s->a, stride, a, band);
+    else widen_rows(s->a, stride, a, band);
     count_up(s->a_rows, band->rows, 0, stride), repeat_last_row(s->a_rows, band->rows, ROWS_AHEAD);
     count_up(s->a_depths, band->depth, 0, 1);
     band->a = s->a, band->a_rows = s->a_rows, band->a_depths = s->a_depths;
@@ -141,29 +167,31 @@ INLINE int has_long_runs(const i64 *offsets, i64 count) {
 }
 
 /* Of so many elements in the first `rows`, which the golden ratio spreads over the depth. */
-INLINE i64 sample_zeros(const Block *block, i64 rows, const i64 samples) {
+INLINE i64 sample_zeros(StoredA a, const Block *block, i64 rows, const i64 samples) {
     i64 zeros = 0;
     for (i64 n = 0; n < samples; n++)
-        zeros += block->a[block->a_rows[n * rows / samples] + block->a_depths[(n * 40503 & 0xffff) * block->depth >> 16]] == 0;
+        zeros += element_of_a(a, block->a_rows[n * rows / samples] + block->a_depths[(n * 40503 & 0xffff) * block->depth >> 16]) == 0;
     return zeros;
 }
 
 OUT_OF_LINE i64 skip_zeros(const ContractTask *t, const Block *block, i64 panel_stride, NextBlock next, BlockEnding ending) {
     if (block->rows < MIN_SPARSE_ROWS || block->depth < STRETCH_DEPTH / 2 || !strip_columns(block->columns)) return 0;
     /* A dense block costs only a glance at what the first tile reads anyway. */
-    if (sample_zeros(block, 4, 16) < 2 || sample_zeros(block, block->rows, SAMPLES) < SAMPLED_ZEROS_TO_SKIP) return 0;
+    const StoredA a = stored_a(t);
+    if (sample_zeros(a, block, 4, 16) < 2 || sample_zeros(a, block, block->rows, SAMPLES) < SAMPLED_ZEROS_TO_SKIP) return 0;
     const int is_transposed = !has_long_runs(block->a_depths, block->depth);
     if (is_transposed && run_length(block->a_rows, block->rows) < LANES) return 0;
 
     SparseScratch *s = (SparseScratch *)t->s;
+    const ContractTask *storing = ending.is_last && t->store_c ? t : 0;
     const i64 band_rows = ceil_div(block->rows, ceil_div(block->rows, SPARSE_BAND_ROWS));
     i64 done = 0;
     for (i64 i = 0; i < block->rows; i += band_rows, next.rows = 0) {
         Block strip = *block;
         strip.rows = least(band_rows, block->rows - i), strip.a_rows += i, strip.c_rows += i, strip.column = ending.column;
-        if (is_transposed) turn_band(&strip, s);
+        if (is_transposed || a.format) point_at_copy(t, &strip, is_transposed, s);
         for (done = 0; (strip.columns = strip_columns(block->columns - done)); done += strip.columns) {
-            if (!multiply_strip(&strip, panel_stride, &next, !done, s)) break; /* As every band will, here. */
+            if (!multiply_strip(&strip, panel_stride, &next, !done, s, storing)) break; /* As every band will, here. */
             if (ending.epilogue && !block->stages.are_used) run_epilogue(ending.epilogue, ending.row + i, strip.column, strip.rows, strip.columns);
             skip_columns(&strip, strip.columns, panel_stride), skip_fetches(&next, strip.columns);
         }
