@@ -232,6 +232,14 @@ def _prepared_weights(x: Tensor) -> list[Tensor]:
     return [x @ kernel * rb.exp(kernel[0])]
 
 
+def _rounded_weights(x: Tensor) -> list[Tensor]:
+    with context.outside_traces():
+        kernel = rb.Variable(np.cos(np.arange(131 * 131)).reshape(131, 131) / 8)
+    return [
+        nn.relu(x[:rows] @ kernel.astype(x.dtype)) @ kernel.astype(x.dtype) for rows in (5, 300)
+    ]
+
+
 def _quantized_weights(x: Tensor, w: Tensor) -> list[Tensor]:
     """Int8, and int4 in groups, with the weights along either axis."""
     a, codes = (rb.clip(y * 64, -128, 127).astype("int8") for y in (x, w))
@@ -297,7 +305,10 @@ PROBES = {
     "narrow weights": Probe(_narrow_weights, [(3, 132), (132, 132)], derivatives=0),
     "transposing copies": Probe(lambda x: rb.swapaxes(x, 1, 2).reshape(-1), [(3, 149, 41)]),
     "epilogues": Probe(_epilogues, [(1601, 37), (37, 83)]),
-    "products that skip zeros": Probe(_skipped_zeros, [(301, 100), (100, 350)]),
+    **{
+        f"products that skip zeros, {dtype}": Probe(_skipped_zeros, [(301, 100), (100, 350)], dtype)
+        for dtype in ("float32", "bfloat16")
+    },
     "chained convolutions": Probe(
         _chains, [(1, 10, 11, 16), (2, 2, 16, 16), (3, 3, 16, 1)], derivatives=0
     ),
@@ -308,6 +319,7 @@ PROBES = {
     "control flow": Probe(_control_flow, [(41,)]),
     "variables": Probe(_state, [(7, 5)]),
     "prepared weights": Probe(_prepared_weights, [(37, 131)], derivatives=0),
+    "mixed precision": Probe(_rounded_weights, [(300, 131)], "bfloat16", derivatives=0),
     "quantized weights": Probe(_quantized_weights, [(37, 131), (131, 43)], derivatives=0),
     "collectives": Probe(_across_ranks, [(7, 5)]),
     "linear algebra and FFT": Probe(_on_the_host, [(19, 5)]),

@@ -45,8 +45,9 @@ def _pool(dice):
     return lambda x, scale: pool(4 * x * scale, 2, strides=strides), [shape, shape[-1:]]
 
 
+LAYERS = _matmul, _matmul, _conv, _conv, _sequence, _depthwise, _pool
 # Each takes the product, the same with its operands doubled, and two more operands.
-_ENDINGS = (
+ENDINGS = (
     lambda y, again, u, v: y + u,
     lambda y, again, u, v: nn.relu(y * u + v),
     lambda y, again, u, v: v + nn.relu(u * (y - v)),
@@ -68,17 +69,17 @@ _ENDINGS = (
 )
 
 
-def _shape_for(dice, shape):
+def shape_for(dice, shape):
     """One that broadcasts to `shape`."""
     some = [dice.pick(n, 1) for n in shape]
     return dice.pick(shape, shape, shape[-1:], shape[-1:], (*shape[:-1], 1), (1,), some)
 
 
 def check(dice):
-    op, shapes = dice.pick(_matmul, _matmul, _conv, _conv, _sequence, _depthwise, _pool)(dice)
-    dtype, ending = dice.pick("float32", "float32", "float32", "float64"), dice.pick(*_ENDINGS)
+    op, shapes = dice.pick(*LAYERS)(dice)
+    dtype, ending = dice.pick("float32", "float32", "float32", "float64"), dice.pick(*ENDINGS)
     shape = op(*map(rb.zeros, shapes)).shape
-    shapes += [_shape_for(dice, shape), _shape_for(dice, shape)]
+    shapes += [shape_for(dice, shape), shape_for(dice, shape)]
     arrays, views = zip(*(disguised(dice, own, dtype, most=1) for own in shapes))
 
     def forward(*xs):

@@ -11,6 +11,7 @@ import rabbet
 from fuzzing.harness import counting_launches
 from helpers import assert_close, normal
 from quantized_layers import MODES, can_be, quantized_layer
+from rabbet.compiler import preparation
 from rabbet.runtime import devices
 from rabbet_kernels.cpu.device import CpuDevice
 
@@ -38,8 +39,9 @@ def test_one_row_and_a_few(kind, mode):
     ("kind", "mode"),
     [("dense", None), ("dense", "int4/128"), ("tied", "int4/128"), ("dense", "awq/4/32")],
 )
-def test_each_weight_is_rounded_as_keras_rounds_it(kind, mode, policy):
+def test_each_weight_is_rounded_as_keras_rounds_it(kind, mode, policy, monkeypatch):
     """A row with one number in it gives its product with each weight, and no sum."""
+    monkeypatch.setattr(preparation, "MAX_COPIED_BYTES", 0)  # Or float32 is rounded ahead.
     _, product = quantized_layer(kind, mode, policy, 136, 264)
     rows = 3 * np.eye(136, dtype="float32")[[0, 77, 135], None]
     inputs = [x.astype(policy.removeprefix("mixed_")) for x in (rows[:1], rows[1:2], rows)]

@@ -35,6 +35,7 @@ from rabbet.compiler.verifier.dataflow import verify_dataflow
 from rabbet.compiler.verifier.errors import VerificationError
 from rabbet.compiler.verifier.graphs import verify_graph
 from rabbet.compiler.verifier.structure import verify_structure
+from rabbet.compiler.widening import widen_products
 from rabbet.core.context import context
 from rabbet.core.graph import Graph
 from rabbet.core.simplify import merge_duplicates
@@ -97,6 +98,7 @@ def _scheduled(
     plan = done("inline", inline_cheap_arrays(plan, device), *_OF_STEPS)
     plan = done("recompute", recompute_cheap_arrays(plan, device), *_OF_STEPS)
     plan = done("merge loops", merge_loops(plan, device), *_OF_STEPS)
+    plan = done("widen", widen_products(plan, updates, device), *_OF_STEPS)
     plan = done("find epilogues", find_epilogues(plan, device), *_OF_STEPS)
     return plan
 
@@ -104,7 +106,7 @@ def _scheduled(
 def finish_plan(plan: Plan, updates: int, device: Device, observe: Observer | None = None) -> Plan:
     """The remaining stages, which use the draft up."""
     done = _reporter(observe)
-    stable = stable_state(plan, updates) if device.prepares_weights else set()
+    stable = stable_state(plan, updates, device)
     copyable = worth_copying(plan, stable)
     plan = done("slice", slice_batch(plan, device) if stable else plan, *_OF_STEPS)
     plan = done("select kernels", select_kernels(plan, device, copyable), *_OF_STEPS)

@@ -9,45 +9,59 @@ from collections.abc import Collection, Iterable, Sequence
 
 from rabbet.compiler.arena import lay_out
 from rabbet.compiler.hoisting import split_invariant
+from rabbet_kernels.common.device import Device
 from rabbet_kernels.ir.dtypes import HALVES
 from rabbet_kernels.ir.memory import Buffer, View
-from rabbet_kernels.ir.plan import Call, Plan, Repeat, Step, walk
+from rabbet_kernels.ir.plan import Call, Loop, Plan, Repeat, Step, walk
 
 _SMALL_BYTES = 1 << 16
 # A prepared copy doubles a weight, so only this many bytes of a plan's weights get one.
 MAX_COPIED_BYTES = 384 << 20
 _MAX_GROWTH = 4
+_ROUNDINGS = [[("cast", half)] for half in HALVES]
 
 
 def _buffers(views: Iterable[View]) -> set[Buffer]:
     return {view.buffer for view in views}
 
 
-def stable_state(plan: Plan, updates: int) -> set[Buffer]:
+def stable_state(plan: Plan, updates: int, device: Device) -> set[Buffer]:
     """The variables that are likely to be the same on the next call.
 
     A step that writes more than it only reads is training, and so may be whatever runs in turn
     with it, such as the other half of a GAN.
     """
     written, read = _buffers(plan.state[:updates]), _buffers(plan.state[updates:])
-    return read if sum(b.nbytes for b in written) < sum(b.nbytes for b in read) else set()
+    is_mostly_read = sum(b.nbytes for b in written) < sum(b.nbytes for b in read)
+    return read if device.prepares_weights and is_mostly_read else set()
+
+
+def _is_rounding(step: Step) -> bool:
+    """Whether it only rounds one array of float32 to halves, as mixed precision does a weight."""
+    if not isinstance(step, Loop) or [view.dtype for view in step.reads] != ["float32"]:
+        return False
+    return len(step.writes) == 1 and [each[:2] for each in step.body] in _ROUNDINGS
 
 
 def worth_copying(plan: Plan, stable: Collection[Buffer]) -> set[Buffer]:
-    """Those of `stable` that a kernel may ask for in a layout of its own."""
+    """Those of `stable`, and of their roundings, that a kernel may ask for in its own layout."""
     if any(isinstance(s, Repeat) and isinstance(s.iterations, View) for s in walk(plan.steps)):
         return set()  # Generation spends its time in the loop, and needs the memory.
     chosen, room = set[Buffer](), MAX_COPIED_BYTES
+    sources = {step.writes[0].buffer: step.reads[0] for step in plan.steps if _is_rounding(step)}
     calls = (step for step in walk(plan.steps) if isinstance(step, Call))
     for view in (view for call in calls for view in call.reads):
-        is_new = view.buffer in stable and view.buffer not in chosen
-        if is_new and view.dtype not in HALVES and view.buffer.nbytes <= room:
-            chosen.add(view.buffer)
-            room -= view.buffer.nbytes
+        weight = sources.get(view.buffer, view)
+        is_new = weight.buffer in stable and view.buffer not in chosen
+        if is_new and weight.dtype not in HALVES and weight.buffer.nbytes <= room:
+            chosen |= {weight.buffer, view.buffer}
+            room -= weight.buffer.nbytes
     return chosen
 
 
-def _invariant_steps(plan: Plan, stable: Collection[Buffer]) -> list[Step]:
+def _invariant_steps(
+    plan: Plan, stable: Collection[Buffer], copyable: Collection[Buffer]
+) -> list[Step]:
     changing = {buffer for buffer in plan.arguments if buffer not in stable}
     changing |= _buffers(view for step in plan.steps if step.blocks for view in step.writes)
     once, always = split_invariant(plan.steps, changing)
@@ -55,7 +69,7 @@ def _invariant_steps(plan: Plan, stable: Collection[Buffer]) -> list[Step]:
     unfinished = {step.work for step in walk(always)}
     others = (view for step in once if step.work not in unfinished for view in step.writes)
     large = {view.buffer for view in others if view.buffer.nbytes > _SMALL_BYTES}
-    return split_invariant(once, large)[0]
+    return split_invariant(once, large.difference(copyable))[0]
 
 
 def _connected(steps: Sequence[Step]) -> list[list[Step]]:
@@ -94,7 +108,7 @@ def split_preparations(
     """Each large result gets a plan of its own, which the traces of other shapes can share."""
     if not stable:
         return plan
-    once = _invariant_steps(plan, stable)
+    once = _invariant_steps(plan, stable, copyable)
     moved, state = set(once), {view.buffer: view for view in plan.state}
     needed = _buffers(view for step in plan.steps if step not in moved for view in step.reads)
     preparations, small = list[Plan](), list[Step]()

@@ -10,6 +10,7 @@ Nothing here knows whether a value is a scalar or a vector. A target's header su
     math(T, name, x...)    a function of <math.h>, `ipow`, `rectify` or `sigmoid`
     INFINITE               infinity, as a literal
     round_to(T, x)         a float32 value rounded to float16 or bfloat16
+    round_result(T, x)     the same for arithmetic on halves, whose NaNs have no bits to lose
 """
 
 from collections.abc import Iterator, Sequence
@@ -87,6 +88,7 @@ _INTEGER = {
 _BOOL = {**_ANY_DTYPE, **_BITS, "maximum": "{0} | {1}", "minimum": "{0} & {1}"}
 # These give one of their operands, or 0, give or take its sign.
 _EXACT = frozenset({"abs", "maximum", "minimum", "negative", "rectify", "where"})
+_ARITHMETIC = frozenset({"add", "subtract", "multiply", "divide"})
 
 
 def _templates(dtype: str) -> dict[str, str]:
@@ -199,7 +201,8 @@ def render_body(read_dtypes: Sequence[str], body: Sequence[Instruction]) -> list
         else:
             expression = render_op(op, source, operands)
         if is_rounded(instruction):
-            expression = f"round_to({dtype}, {expression})"
+            macro = "round_result" if op in _ARITHMETIC else "round_to"
+            expression = f"{macro}({dtype}, {expression})"
         statements.append(f"const {computed}_v v{len(dtypes)} = {expression};")
         dtypes.append(computed)
     return statements

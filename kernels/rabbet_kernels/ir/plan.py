@@ -116,6 +116,7 @@ class Loop(Step):
     """Fused element-wise work and reductions. Every view has the loop's `shape`.
 
     The view of a reduction has stride 0 on the reduced axes, which all reductions share.
+    Halves are computed as float32, so a view of float32 can hold them too.
     """
 
     shape: Shape

@@ -259,9 +259,9 @@ def test_every_stage_prints_and_does_so_the_same_each_time():
     texts = explain(graph, 0, 0, CpuDevice())
     assert texts == explain(graph, 0, 0, CpuDevice())
     assert list(texts) == [
-        *("trace", "rewrite", "schedule", "inline", "recompute", "merge loops", "find epilogues"),
-        *("slice", "select kernels", "hoist", "prepare", "overlap", "update early", "place"),
-        *("bundle", "lay out", "drop idle copies"),
+        *("trace", "rewrite", "schedule", "inline", "recompute", "merge loops", "widen"),
+        *("find epilogues", "slice", "select kernels", "hoist", "prepare", "overlap"),
+        *("update early", "place", "bundle", "lay out", "drop idle copies"),
     ]
     assert texts["schedule"].splitlines()[4:11] == [
         "        cursor0 moves along input0: float32[3, 2, 8]",

@@ -49,6 +49,7 @@ DECLARE_PLAIN(uint64, __UINT64_TYPE__, i64)
 #define constant(T, x) ((T##_lane)(x) - (T##_v){0}) /* Adding 0 would lose the sign of -0.0. */
 #define select(T, condition, a, b) select_##T(condition, a, b)
 #define round_to(T, x) round_to_##T(x)
+#define round_result(T, x) round_result_##T(x)
 #define LANEWISE(type, lane_value) \
     ({ type lanes; UNROLL for (int l = 0; l < LANES; l++) lanes[l] = lane_value; lanes; })
 
@@ -92,10 +93,12 @@ INLINE uint16_packed narrow_halves(uint32_v x) {
 
 INLINE float32_v decode_bfloat16(bfloat16_packed x) { return (float32_v)(widen_halves(x) << 16); }
 
-/* The high half of each lane is the nearest bfloat16, or the even one of two. */
+/* The high half of each lane is the nearest bfloat16, or the even one of two. A NaN stays one only if
+   its own low half is zero. */
+INLINE uint32_v nearest_number(float32_v x) { return (uint32_v)x + 0x7fff + ((uint32_v)x >> 16 & 1); }
+
 INLINE uint32_v nearest_bfloat16(float32_v x) {
-    const uint32_v bits = (uint32_v)x;
-    const uint32_v nearest = bits + 0x7fff + (bits >> 16 & 1);
+    const uint32_v nearest = nearest_number(x);
 #if defined(IS_WIDE_X86) && VECTOR_BYTES == 32
     return (uint32_v)__builtin_ia32_blendvps256((float32_v)nearest, constant(float32, __builtin_nanf("")), (float32_v)(x != x));
 #else
@@ -105,6 +108,8 @@ INLINE uint32_v nearest_bfloat16(float32_v x) {
 
 INLINE bfloat16_packed encode_bfloat16(float32_v x) { return narrow_halves(nearest_bfloat16(x) >> 16); }
 INLINE float32_v round_to_bfloat16(float32_v x) { return (float32_v)(nearest_bfloat16(x) & 0xffff0000); }
+INLINE float32_v round_result_bfloat16(float32_v x) { return (float32_v)(nearest_number(x) & 0xffff0000); }
+#define round_result_float16 round_to_float16
 
 #if defined(IS_WIDE_X86) && defined(__F16C__)
 #define DECODE_FLOAT16(to, from) __asm__("vcvtph2ps %1, %0" : "=v"(to) : "v"(from))

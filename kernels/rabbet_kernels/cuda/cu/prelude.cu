@@ -147,6 +147,7 @@ INLINE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 #define constant(T, x) ((T##_v)(x))
 #define convert(T, x) ((T##_v)(x))
 #define round_to(T, x) rounded<T##_s>(x)
+#define round_result round_to
 #define math(T, name, ...) ((T##_v)name(__VA_ARGS__))  // CUDA overloads these for float.
 
 // CuPy has the GPU take a subnormal float for zero, which these three would magnify. They scale it

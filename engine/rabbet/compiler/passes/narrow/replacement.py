@@ -11,9 +11,11 @@ from rabbet.compiler.passes.narrow.matching import Decoding, Matcher
 from rabbet.compiler.passes.narrow.primitive import narrow_matmul
 from rabbet.compiler.rewriting import Rewriter, rewrite
 from rabbet.core.graph import Graph, Node
+from rabbet.core.primitive import PRIMITIVES
 from rabbet.core.spec import Value
 from rabbet.core.tensors import Tensor
 from rabbet.ops.creation import cast
+from rabbet.ops.movement import reshape_primitive
 from rabbet.ops.products import matmul_primitive
 from rabbet.ops.shapes import broadcast_to, reshape, slice_ranges, transpose
 from rabbet_kernels.common.device import Device
@@ -26,7 +28,16 @@ _ROWS = Axis(stride=0, size=0, part_of=0)  # Names the axis that the weights lac
 
 
 def read_narrow_weights(graph: Graph, device: Device) -> Graph:
-    return rewrite(graph, {matmul_primitive: functools.partial(_replace, device)})
+    replace = functools.partial(_replace, device)
+    return rewrite(graph, {matmul_primitive: replace, reshape_primitive: _round_last})
+
+
+def _round_last(rewriter: Rewriter, node: Node) -> Sequence[Tensor] | None:
+    """Rounds a product's sums after a reshape, in the loop that goes on to use them."""
+    rounding = rewriter.sole_producer(node.inputs[0], PRIMITIVES["cast"])
+    if rounding and rewriter.producer(rounding.inputs[0], narrow_matmul):
+        return rewriter.apply(rounding, rewriter.apply(node, rewriter.inputs(rounding)))
+    return None
 
 
 class _Layout:
