@@ -293,9 +293,20 @@ PROBES = {
             ("convolution", _windows, _IMAGES),
         )
     },
-    "3 x 3 convolution of many channels": Probe(_wide_windows, [(3, 11, 12, 17), (3, 3, 17, 19)]),
+    **{
+        f"{name}, {dtype}": Probe(function, shapes, dtype)
+        for dtype in ("float32", "bfloat16")
+        for name, function, shapes in (
+            (
+                "3 x 3 convolution of many channels",
+                _wide_windows,
+                [(3, 11, 12, 17), (3, 3, 17, 19)],
+            ),
+            ("depthwise convolution of many channels", _strips, [(2, 6, 19, 21), (3, 7, 21, 1)]),
+            ("products that skip zeros", _skipped_zeros, [(301, 100), (100, 350)]),
+        )
+    },
     "convolution along one axis": Probe(_wide_windows, [(2, 101, 67), (5, 67, 70)]),
-    "depthwise convolution of many channels": Probe(_strips, [(2, 6, 19, 21), (3, 7, 21, 1)]),
     "gradients that are mostly zeros": Probe(
         _sparse_gradients, [(3, 5, 9, 37), (2, 3, 37, 37)], derivatives=0
     ),
@@ -305,10 +316,6 @@ PROBES = {
     "narrow weights": Probe(_narrow_weights, [(3, 132), (132, 132)], derivatives=0),
     "transposing copies": Probe(lambda x: rb.swapaxes(x, 1, 2).reshape(-1), [(3, 149, 41)]),
     "epilogues": Probe(_epilogues, [(1601, 37), (37, 83)]),
-    **{
-        f"products that skip zeros, {dtype}": Probe(_skipped_zeros, [(301, 100), (100, 350)], dtype)
-        for dtype in ("float32", "bfloat16")
-    },
     "chained convolutions": Probe(
         _chains, [(1, 10, 11, 16), (2, 2, 16, 16), (3, 3, 16, 1)], derivatives=0
     ),

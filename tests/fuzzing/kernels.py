@@ -160,7 +160,7 @@ def check_sparse_gradients(dice, dtypes=("float32",)):
 
 
 WINDOWS = [_convolution, _pooling, _depthwise_strips, _padded, _pooled_convolution]
-PRODUCTS = [_convolution, _convolution, _three_by_three, _sequences, _product]
+PRODUCTS = [_convolution, _convolution, _three_by_three, _sequences, _depthwise_strips, _product]
 _USUAL = [_convolution, _product, _along_an_axis] * 2 + [_pooling, _three_by_three]
 _USUAL += [_depthwise_strips, _depthwise_strips, _padded, _convolution_and_maximum, _sequences]
 

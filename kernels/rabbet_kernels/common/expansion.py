@@ -17,9 +17,15 @@ def around(view: View, axis: int) -> tuple[int, int, int]:
     return math.prod(view.shape[:axis]), view.shape[axis], math.prod(view.shape[axis + 1 :])
 
 
-def contiguous(views: Sequence[View], steps: list[Step]) -> tuple[View, ...]:
-    """`views`, with copies in place of the strided ones. The copying is added to `steps`."""
-    dense = tuple(v if v.is_contiguous else View.fresh(v.shape, v.dtype) for v in views)
+def contiguous(
+    views: Sequence[View], steps: list[Step], dtype: str | None = None
+) -> tuple[View, ...]:
+    """`views`, with copies in place of those that are strided, or not of `dtype` if that is given.
+    The copying is added to `steps`."""
+    dense = tuple(
+        v if v.is_contiguous and dtype in (None, v.dtype) else View.fresh(v.shape, dtype or v.dtype)
+        for v in views
+    )
     steps += [Loop.copy(view, copy) for view, copy in zip(views, dense) if copy is not view]
     return dense
 

@@ -6,15 +6,21 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from rabbet_kernels.common.expansion import ceil_div, combine_partials, contiguous, is_depthwise
+from rabbet_kernels.common.expansion import (
+    ceil_div,
+    combine_partials,
+    contiguous,
+    is_depthwise,
+    widened,
+)
 from rabbet_kernels.common.structs import Struct
 from rabbet_kernels.cpu.convolution import Phase, phases
 from rabbet_kernels.cpu.launch import Partition, divide_evenly, divide_work
 from rabbet_kernels.cpu.library import C_FLOATS, Library
 from rabbet_kernels.cpu.target import Target
-from rabbet_kernels.ir.dtypes import ITEMSIZE, LONG_SUM
+from rabbet_kernels.ir.dtypes import HALVES, ITEMSIZE, LONG_SUM, compute_dtype
 from rabbet_kernels.ir.memory import View
-from rabbet_kernels.ir.plan import Call, Step
+from rabbet_kernels.ir.plan import Call, Loop, Step
 from rabbet_kernels.ir.window import Window, in_three_dimensions, tap_count
 
 _MAX_TAPS = 30_000  # Their offsets are listed in a thread's scratch.
@@ -67,8 +73,9 @@ _CONSTANTS = {"MAX_TAPS": _MAX_TAPS, **{each.name: each.value for each in Direct
 # By width and stride. Each is compiled apart, since a model needs only one or two.
 _STRIPS = {(w, s): f"depthwise_{w}_{s}" for w, s in ((3, 1), (3, 2), (5, 1), (5, 2), (7, 1))}
 _LIBRARIES = {
-    name: Library((f"{name}.c",), {name: DepthwiseArgs}, _CONSTANTS, C_FLOATS)
-    for name in ("depthwise", *_STRIPS.values())
+    name: Library((f"{name}.c",), {name: DepthwiseArgs}, _CONSTANTS, dtypes)
+    for names, dtypes in ((["depthwise"], C_FLOATS), (_STRIPS.values(), (*C_FLOATS, *HALVES)))
+    for name in names
 }
 
 
@@ -77,7 +84,7 @@ def suits(call: Call) -> bool:
 
 
 def _kernel_for(target: Target, pixels: View, window: Window) -> str:
-    span, pixel_bytes = window[-1], pixels.shape[-1] * ITEMSIZE[pixels.dtype]
+    span, pixel_bytes = window[-1], pixels.shape[-1] * ITEMSIZE[compute_dtype(pixels.dtype)]
     has_strips = pixel_bytes >= target.vector_bytes and span.dilation == 1 and span.low < span.size
     return _STRIPS.get((span.size, span.stride), "depthwise") if has_strips else "depthwise"
 
@@ -143,9 +150,12 @@ def _divide_rows(pixels: View, window: Window) -> Partition:
 
 def _to_pixels(target: Target, call: Call, direction: Direction) -> list[Step]:
     steps: list[Step] = []
-    reads, (out,), window = contiguous(call.reads, steps), call.writes, call.params["window"]
+    (x, kernel), (out,), window = call.reads, call.writes, call.params["window"]
+    if out.dtype not in _LIBRARIES[name := _kernel_for(target, out, window)].dtypes:
+        return widened(call, "float32")
+    reads = *contiguous([x], steps), *contiguous([kernel], steps, compute_dtype(kernel.dtype))
     chunk, tasks = _divide_rows(out, window)
-    name, args = _kernel_for(target, out, window), _arguments(out, window, chunk, direction)
+    args = _arguments(out, window, chunk, direction)
     launch = _LIBRARIES[name].launch(
         target, name, out.dtype, reads, (out,), args, tasks, result_columns=out.shape[-1]
     )
@@ -162,15 +172,20 @@ def conv_input_grad(target: Target, call: Call) -> list[Step]:
 
 def conv_kernel_grad(target: Target, call: Call) -> list[Step]:
     steps: list[Step] = []
-    (x, grad), (dk,), window = contiguous(call.reads, steps), call.writes, call.params["window"]
+    (dk,), window = call.writes, call.params["window"]
+    if dk.dtype not in _LIBRARIES[name := _kernel_for(target, call.reads[1], window)].dtypes:
+        return widened(call, "float32")
+    x, grad = contiguous(call.reads, steps)
     worth_adding = ceil_div(grad.size, 2 * dk.size)  # Partial sums stay smaller than the data.
     most = min(_divide_rows(grad, window).pieces, worth_adding, _MAX_PARTIAL_SUMS)
     chunk, tasks = divide_evenly(math.prod(grad.shape[:-2]), most)
-    partials = View.fresh((2 * tasks, *dk.shape), dk.dtype)
-    name = _kernel_for(target, grad, window)
+    partials = View.fresh((2 * tasks, *dk.shape), compute_dtype(dk.dtype))
     args = _arguments(grad, window, chunk, Direction.TO_WEIGHTS)
     launch = _LIBRARIES[name].launch(target, name, dk.dtype, (x, grad), (partials,), args, tasks)
-    return [*steps, launch, combine_partials(partials, dk)]
+    if dk.dtype not in HALVES:
+        return [*steps, launch, combine_partials(partials, dk)]
+    total = View.fresh(dk.shape, partials.dtype)
+    return [*steps, launch, combine_partials(partials, total), Loop.copy(total, dk)]
 
 
 PASSES = {"conv": conv, "conv_input_grad": conv_input_grad, "conv_kernel_grad": conv_kernel_grad}

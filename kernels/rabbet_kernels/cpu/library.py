@@ -8,6 +8,7 @@ from rabbet_kernels.common.structs import Struct, declare, define
 from rabbet_kernels.cpu.launch import Kernel, Launch
 from rabbet_kernels.cpu.source import Source
 from rabbet_kernels.cpu.target import Target
+from rabbet_kernels.ir.dtypes import HALVES, compute_dtype
 from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Call
 
@@ -27,7 +28,8 @@ class Library:
     files: tuple[str, ...]
     kernels: Mapping[str, type[Struct]]  # Each one's arguments.
     constants: Mapping[str, int] = field(default_factory=dict)
-    dtypes: Collection[str] = ("float32",)  # Each `T` that it is launched with, and prebuilt for.
+    # Each `T` that it is launched with, and prebuilt for. For a half, see c/stored.h.
+    dtypes: Collection[str] = ("float32",)
     contracts: bool = True  # Whether the compiler may fuse a multiplication with an addition.
     uses_dots: bool = False  # As `Source` has it.
     generated: str = ""  # C text that follows the files.
@@ -66,7 +68,8 @@ def library_source(library: Library, target: Target, dtype: str) -> Source:
         raise TypeError(f"{library.files[0]} is not built for {dtype}.")
     lines = [
         *target_macros(target),
-        *define({"T": C_TYPES[dtype], **library.constants}),
+        *define({"T": C_TYPES[compute_dtype(dtype)], **library.constants}),
+        *define({"HALF": dtype} if dtype in HALVES else {}),
         '#include "kernel.h"',
         *declare(library.kernels.values()),
         *(f'#include "{file}"' for file in library.files),

@@ -30,8 +30,7 @@ _FLOATS = ("float32", "float64")
 def _convolve(target: Target, call: Call) -> list[Step]:
     methods = depthwise, winograd, winograd_sequences
     method = next((method for method in methods if method.suits(call)), convolution)
-    takes_only_floats = method in (depthwise, winograd) or multiply.is_better_widened(call)
-    if call.writes[0].dtype in HALVES and takes_only_floats:
+    if method is convolution and multiply.is_better_widened(call):
         return widened(call, "float32")
     steps: list[Step] = method.PASSES[call.op](target, call)
     return steps

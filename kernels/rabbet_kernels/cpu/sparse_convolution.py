@@ -62,14 +62,6 @@ def _by_filter(kernel: View) -> View:
     return kernel.transpose((-1, *range(len(kernel.shape) - 1)))
 
 
-def _wide(view: View, steps: list[Step]) -> View:
-    """`view` as a contiguous array of float32."""
-    if view.dtype == _DTYPE and view.is_contiguous:
-        return view
-    steps.append(Loop.copy(view, copy := View.fresh(view.shape, _DTYPE)))
-    return copy
-
-
 def _input_parts(target: Target, padded: View, windows: View, pixel_axes: int) -> Partition:
     """Small enough for the L2 cache, but several windows long: two tasks both list the pixels
     whose windows cross their border."""
@@ -83,7 +75,7 @@ def _input_parts(target: Target, padded: View, windows: View, pixel_axes: int) -
 def input_grad(target: Target, call: Call) -> list[Step]:
     steps: list[Step] = []
     (grad, kernel), (dx,), window = call.reads, call.writes, call.params["window"]
-    reads = *contiguous([grad], steps), _wide(_by_filter(kernel), steps)
+    reads = *contiguous([grad], steps), *contiguous([_by_filter(kernel)], steps, _DTYPE)
     sizes = [span.low + span.input + span.high for span in window]
     sums = inside = View.fresh((dx.shape[0], *sizes, dx.shape[-1]), _DTYPE)
     for axis, span in enumerate(window, start=1):
@@ -99,7 +91,7 @@ def input_grad(target: Target, call: Call) -> list[Step]:
 def kernel_grad(target: Target, call: Call) -> list[Step]:
     steps: list[Step] = []
     (x, grad), dk = call.reads, _by_filter(call.writes[0])
-    windows = patches_of(_wide(x, steps), call.params["window"], 1, steps)
+    windows = patches_of(contiguous([x], steps, _DTYPE)[0], call.params["window"], 1, steps)
     reads = windows, *contiguous([grad], steps)
     pixels, blocks = grad.size // grad.shape[-1], ceil_div(grad.shape[-1], _PATCH_FILTERS)
     patches = ceil_div(pixels, _PATCH_PIXELS)

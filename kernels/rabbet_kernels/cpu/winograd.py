@@ -8,7 +8,7 @@ from rabbet_kernels.cpu.launch import Partition, divide_evenly
 from rabbet_kernels.cpu.library import Library
 from rabbet_kernels.cpu.products import TILE_ROWS
 from rabbet_kernels.cpu.target import Target
-from rabbet_kernels.ir.dtypes import ITEMSIZE, LONG_SUM, Shape, compute_dtype
+from rabbet_kernels.ir.dtypes import HALVES, ITEMSIZE, LONG_SUM, Shape, compute_dtype
 from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Call, Loop, Step
 
@@ -74,6 +74,7 @@ LIBRARY = Library(
         "winograd_restore_kernel": WinogradCorrelateArgs,
     },
     {"TILE_ROWS": TILE_ROWS, "MAX_CHANNELS": _CHANNELS[-1], "MAX_BLOCK_TILES": _BLOCKS[0][1]},
+    ("float32", *HALVES),
 )
 
 
@@ -193,7 +194,7 @@ def _transform(target: Target, kernel: View) -> Step:
     x, y = ((1, 1, 1, channels) for channels in kernel.shape[2:])
     geometry = _geometry(target, x, y, [1, 1], stored_width(target, y[3]))
     is_uneven = View.fresh((geometry.panels,), "int32")
-    writes = View.fresh(_transformed_kernel_shape(geometry), kernel.dtype), is_uneven
+    writes = View.fresh(_transformed_kernel_shape(geometry), "float32"), is_uneven
     args, name = _convolve_args(target, geometry, kernel), "winograd_transform_kernel"
     return LIBRARY.launch(target, name, kernel.dtype, (kernel,), writes, args, geometry.panels)
 
@@ -238,7 +239,7 @@ def conv_kernel_grad(target: Target, call: Call) -> list[Step]:
         geometry=geometry, parts=parts, tiles_per_part=per_part, panels_per_task=panels_per_task
     )
     is_direct = View.fresh((parts, geometry.panels), "int32")
-    partials = View.fresh((parts, *_transformed_kernel_shape(geometry)), x.dtype), is_direct
+    partials = View.fresh((parts, *_transformed_kernel_shape(geometry)), "float32"), is_direct
     tasks = parts * ceil_div(geometry.panels, panels_per_task)
     restoring = ceil_div(geometry.x.channels, TILE_ROWS)
     return [

@@ -12,6 +12,7 @@ from rabbet import nn
 from rabbet.compiler.pipeline import compile_graph
 from rabbet.runtime import devices
 from rabbet_kernels.cpu.device import CpuDevice
+from rabbet_kernels.ir.dtypes import HALVES, NUMPY
 
 LAYERS = pytest.mark.parametrize(
     ("shape", "filters", "padding"),
@@ -124,6 +125,20 @@ def test_an_epilogue_runs_once_on_each_output_however_tasks_are_shared(filters, 
         y = rabbet.jit(layer, executor="c")(x, dy)
     assert launches["winograd_convolve"] == 1
     assert_close(y, 2 * direct(x, kernel, dy, "same")[0] + dy, 1e-5, any_dtype=True)
+
+
+@pytest.mark.parametrize("half", HALVES)
+@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize("filters", [19, 300])
+def test_halves_are_read_as_stored_and_each_sum_is_rounded_once(half, is_masked, filters):
+    """Small whole numbers, whose sums are exact either way."""
+    x, kernel, dy = (np.ceil(abs(4 * a)) * np.sign(a) for a in operands((3, 11, 12, 17), filters))
+    kernel[2] *= not is_masked
+    with counting_launches() as launches:
+        found = compiled(*(a.astype(NUMPY[half]) for a in (x, kernel, dy)))
+    assert launches["winograd_convolve"] and launches["winograd_correlate"]
+    for actual, expected in zip(found, direct(x, kernel, dy, "same"), strict=True):
+        np.testing.assert_array_equal(actual, expected.astype(NUMPY[half]), strict=True)
 
 
 def test_batches_of_any_size_share_one_transformed_kernel():

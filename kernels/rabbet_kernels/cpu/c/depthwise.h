@@ -1,4 +1,4 @@
-/* Depthwise convolution of contiguous, channels-last arrays of T, with both gradients. Vectors lie
+/* Depthwise convolution of contiguous, channels-last arrays, with both gradients. Vectors lie
    along the channels, sums stay in registers, and padding is skipped, never stored.
 
    Each tap pairs a pixel with a source. The pixels are the output's and the sources the input's,
@@ -7,7 +7,7 @@
    This file walks the rows. Each kernel has its own way to sum one. */
 #pragma once
 #include "epilogue.h"
-#include "typed.h"
+#include "stored.h"
 
 #define FINISHED_AT_ONCE 2048 /* Elements, to repay a call of the epilogue. */
 
@@ -16,8 +16,9 @@ typedef struct { i64 source, own; } Place;
 
 /* A row of pixels, with the lines of sources that it reads and the row of weights for each. */
 typedef struct {
-    const T *sources;
-    T *pixels, *weights;
+    const Stored *sources;
+    Stored *pixels;
+    T *weights;
     Place *lines, *end; /* The thread's scratch is free from `end` on. */
     i64 additions;      /* To each weight's gradient, since the sums were last set aside. */
 } Row;
@@ -66,10 +67,10 @@ INLINE void count_addition(const DepthwiseArgs *g, Row *row) {
 /* The operands are the sources, the weights and the pixels, or else the sources, the pixels and the
    weights' gradient. Of that, each task writes two partial sums of its own. */
 INLINE int sum_rows(const DepthwiseArgs *g, char *const *operands, i64 task, Place *scratch, SumRow *sum_row) {
-    Row row = {(T *)operands[0], (T *)operands[2], (T *)operands[1], scratch};
+    Row row = {(Stored *)operands[0], (Stored *)operands[2], (T *)operands[1], scratch};
     if (g->direction == TO_WEIGHTS) {
         const i64 size = 2 * kernel_size(g);
-        row.pixels = (T *)operands[1];
+        row.pixels = (Stored *)operands[1];
         row.weights = __builtin_memset((T *)operands[2] + task * size, 0, size * sizeof(T));
     }
     const i64 first = task * g->rows_per_task, end = least(first + g->rows_per_task, g->rows);

@@ -16,8 +16,9 @@ INLINE int taps_behind(Form f) { return (f.width - 1) / f.stride; }
 typedef struct { i64 first, end; } Columns;
 
 typedef struct {
-    const T *sources, *upcoming; /* Those that the next row is the first to read. */
-    T *pixels, *weights;
+    const Stored *sources, *upcoming; /* Those that the next row is the first to read. */
+    Stored *pixels;
+    T *weights;
     const Place *lines, *end;
     i64 channels;
     Columns real_sources, real_pixels;
@@ -35,8 +36,8 @@ INLINE int pixel_of(int source, int tap, Form f) {
 }
 
 /* Keeps GCC from loading the vector anew for each product. */
-INLINE Vector load_once(const T *from) {
-    Vector x = *(const Vector *)from;
+INLINE Vector load_once(const Stored *from) {
+    Vector x = load_stored(from);
 #if defined(__AVX__) && (VECTOR_BYTES < 64 || defined(__AVX512F__))
     __asm__("" : "+v"(x));
 #endif
@@ -54,7 +55,7 @@ INLINE Vector load_once(const T *from) {
 
 /* Runs a statement for each real source `x` of a line, with each `tap` and the `pixel` that it leads to. */
 #define EACH_PRODUCT(...)                                               \
-    const T *from = s.sources + line->source + c;                       \
+    const Stored *from = s.sources + line->source + c;                  \
     EACH_COLUMN(j, from, strip_sources(f), s.real_sources, f.width - 1, \
         const Vector x = load_once(from);                               \
         UNROLL for (int tap = 0; tap < f.width; tap++) {                \
@@ -68,9 +69,9 @@ INLINE Vector load_once(const T *from) {
 INLINE int sources_per_strip(Form f) { return f.direction == BACKWARD ? STRIP / f.stride : STRIP * f.stride * f.stride; }
 
 /* A strip hops from pixel to pixel, which the CPU's own prefetching does not foresee. */
-INLINE void prefetch_share(const T *upcoming, i64 channel, Form f) {
+INLINE void prefetch_share(const Stored *upcoming, i64 channel, Form f) {
     const char *share = (const char *)(upcoming + channel * sources_per_strip(f));
-    UNROLL for (int i = 0; i < sources_per_strip(f) * VECTOR_BYTES; i += 64) __builtin_prefetch(share + i, 0, 2);
+    UNROLL for (int i = 0; i < sources_per_strip(f) * LANES * (int)sizeof(Stored); i += 64) __builtin_prefetch(share + i, 0, 2);
 }
 
 INLINE void strip_to_pixels(const Strip s, const Form f) {
@@ -82,8 +83,8 @@ INLINE void strip_to_pixels(const Strip s, const Form f) {
             UNROLL for (int k = 0; k < f.width; k++) weights[k] = WEIGHT(k);
             EACH_PRODUCT(sums[pixel] += x * weights[tap]);
         }
-        T *to = s.pixels + c;
-        EACH_COLUMN(i, to, STRIP, s.real_pixels, f.direction == BACKWARD ? f.stride - 1 : 0, *(Vector *)to = sums[i]);
+        Stored *to = s.pixels + c;
+        EACH_COLUMN(i, to, STRIP, s.real_pixels, f.direction == BACKWARD ? f.stride - 1 : 0, store_stored(to, sums[i]));
     }
 }
 
@@ -93,11 +94,11 @@ INLINE void strip_to_weights(const Strip s, const Form f) {
     UNROLL for (int l = 0; l < VECTOR_BYTES / 4; l++) lanes[l] = 4 * l / sizeof(T);
     EACH_VECTOR(c, s.channels) {
         const LaneMask own = lanes >= (int)(next - c); /* A last vector overlaps the one before it. */
-        const T *at = s.pixels + c;
+        const Stored *at = s.pixels + c;
         Vector pixels[STRIP], sums[MAX_WIDTH];
         prefetch_share(s.upcoming, c, f);
         UNROLL for (int i = 0; i < STRIP; i++) pixels[i] = (Vector){0};
-        EACH_COLUMN(i, at, STRIP, s.real_pixels, 0, pixels[i] = *(const Vector *)at);
+        EACH_COLUMN(i, at, STRIP, s.real_pixels, 0, pixels[i] = load_stored(at));
         for (const Place *line = s.lines; line < s.end; line++) {
             UNROLL for (int k = 0; k < f.width; k++) sums[k] = (Vector){0};
             EACH_PRODUCT(if (__builtin_expect(pixel < s.real_pixels.end, 1)) sums[tap] += x * pixels[pixel]);
@@ -109,7 +110,7 @@ INLINE void strip_to_weights(const Strip s, const Form f) {
 INLINE void sum_strips(const DepthwiseArgs *g, Row *row, const Form f) {
     const DepthwiseSpan width = g->width;
     const i64 channels = g->channels;
-    const T *upcoming = row->sources + width.sources * channels;
+    const Stored *upcoming = row->sources + width.sources * channels;
     if (row->lines < row->end) upcoming += (f.direction == BACKWARD ? row->lines : row->end - 1)->source;
     /* Backward, a strip starts at a pixel that the first tap reaches. */
     for (i64 pixel = f.direction == BACKWARD ? -(width.low % f.stride) : 0; pixel < width.pixels; pixel += STRIP) {

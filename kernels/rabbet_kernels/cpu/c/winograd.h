@@ -10,6 +10,7 @@
    zero. So such tiles, and all tiles under a panel of filters with such a tap, are summed directly. */
 #pragma once
 #include "microkernel.h"
+#include "stored.h"
 
 #define AT(pointer) (*(Vector *)(pointer))
 
@@ -69,9 +70,9 @@ INLINE void next_corner(const WinogradGeometry *s, Corner *at) {
 }
 
 /* The side x side pixels from a corner on. Those outside the image are `outside`. */
-INLINE void find_pixels(T **pixels, int side, T *base, ImageShape in, Corner at, T *outside) {
+INLINE void find_pixels(Stored **pixels, int side, Stored *base, ImageShape in, Corner at, Stored *outside) {
     const i64 line = in.width * in.channels;
-    T *first = base + (at.image * in.height + at.row) * line + at.column * in.channels;
+    Stored *first = base + (at.image * in.height + at.row) * line + at.column * in.channels;
     UNROLL for (int i = 0; i < side; i++)
         UNROLL for (int j = 0; j < side; j++) pixels[i * side + j] = first + i * line + j * in.channels;
     UNROLL for (int i = 0; i < side; i++) {
@@ -83,11 +84,11 @@ INLINE void find_pixels(T **pixels, int side, T *base, ImageShape in, Corner at,
 }
 
 /* Fetches what the next row of tiles will need in this pixel's place. */
-INLINE void prefetch_below(const T *pixel, ImageShape in) {
+INLINE void prefetch_below(const Stored *pixel, ImageShape in) {
     __builtin_prefetch(pixel + 2 * in.width * in.channels, 0, 2);
 }
 
-static const T zero_pixel[MAX_CHANNELS];
+static const Stored zero_pixel[MAX_CHANNELS];
 
 /* A stretch of a block that lies in one row: `run` tiles from the corner `at` on, after `done` others. */
 typedef struct { Corner at; i64 done, run; } TileRun;
@@ -98,14 +99,14 @@ typedef struct { Corner at; i64 done, run; } TileRun;
          r.done += r.run, r.at.column = 2 * s->across - 2, next_corner(s, &r.at))
 
 /* A bit for each tile that holds an outlier. */
-OUT_OF_LINE i64 find_outliers(const WinogradGeometry *s, T *x, i64 first, i64 count) {
+OUT_OF_LINE i64 find_outliers(const WinogradGeometry *s, Stored *x, i64 first, i64 count) {
     i64 spoiled = 0, tile = 0;
     for (Corner at = corner_of(s, first); tile < count; tile++, next_corner(s, &at)) {
         Marks marks = {0};
         for (int i = 0; i < 16; i++) {
-            T *pixel;
-            find_pixels(&pixel, 1, x, s->x, (Corner){at.image, at.row - s->top + i / 4, at.column - s->left + i % 4}, (T *)zero_pixel);
-            EACH_VECTOR(c, s->x.channels) marks |= outliers(AT(pixel + c));
+            Stored *pixel;
+            find_pixels(&pixel, 1, x, s->x, (Corner){at.image, at.row - s->top + i / 4, at.column - s->left + i % 4}, (Stored *)zero_pixel);
+            EACH_VECTOR(c, s->x.channels) marks |= outliers(load_stored(pixel + c));
         }
         spoiled |= (i64)any_marked(marks) << tile;
     }
@@ -113,13 +114,13 @@ OUT_OF_LINE i64 find_outliers(const WinogradGeometry *s, T *x, i64 first, i64 co
 }
 
 /* The four rows of pixels under a row of tiles. One outside the image has a mask of 0, and is `zero_pixel`. */
-typedef struct { const T *starts[4]; i64 masks[4], length, below; } Lines;
+typedef struct { const Stored *starts[4]; i64 masks[4], length, below; } Lines;
 
 /* Transforms the column at an offset into the lines, from top to bottom. */
 INLINE Marks transform_column(Vector to[4], const Lines *lines, i64 offset) {
     Vector d[4] = {0};
     if (__builtin_expect((__UINT64_TYPE__)offset < lines->length, 1)) {
-        UNROLL for (int i = 0; i < 4; i++) d[i] = AT(lines->starts[i] + (offset & lines->masks[i]));
+        UNROLL for (int i = 0; i < 4; i++) d[i] = load_stored(lines->starts[i] + (offset & lines->masks[i]));
         UNROLL for (int i = 2; i < 4; i++) __builtin_prefetch(lines->starts[i] + lines->below + offset, 0, 2);
     }
     to[0] = d[0] - d[2], to[1] = d[1] + d[2], to[2] = d[2] - d[1], to[3] = d[1] - d[3];
@@ -127,7 +128,7 @@ INLINE Marks transform_column(Vector to[4], const Lines *lines, i64 offset) {
 }
 
 /* Neighbouring tiles share two columns. Returns a bit for each tile that holds an outlier. */
-OUT_OF_LINE i64 transform_inputs(const WinogradGeometry *s, T *x, i64 first, i64 count, T *planes) {
+OUT_OF_LINE i64 transform_inputs(const WinogradGeometry *s, Stored *x, i64 first, i64 count, T *planes) {
     const i64 channels = s->x.channels, plane = tile_plane(s, channels), length = s->x.width * channels;
     Marks marks = {0};
     EACH_RUN(first, count) {
@@ -228,24 +229,35 @@ OUT_OF_LINE void multiply_plane(const PlaneProduct *p, i64 rows, int vectors) {
 
 /* The pairs of an input and an output pixel that a tap joins, in the `chosen` tiles of a block.
    The inputs are copied into a matrix. Padding is skipped. */
-typedef struct { i64 count; T *outputs[4 * MAX_BLOCK_TILES]; } Pairs;
+typedef struct {
+    i64 count;
+    const Stored *outputs[4 * MAX_BLOCK_TILES];
+    i64 places[4 * MAX_BLOCK_TILES]; /* Of those outputs in the block, which has four for each tile. */
+} Pairs;
 
-OUT_OF_LINE void find_pairs(const WinogradGeometry *s, T *x, T *y, i64 first, i64 chosen, int tap, T *inputs, Pairs *pairs) {
+INLINE Corner pixel_in(Corner tile, int i) { return (Corner){tile.image, tile.row + i / 2, tile.column + i % 2}; }
+
+INLINE Stored *pixel_or_none(Stored *base, ImageShape in, Corner at) {
+    Stored *pixel;
+    find_pixels(&pixel, 1, base, in, at, 0);
+    return pixel;
+}
+
+OUT_OF_LINE void find_pairs(const WinogradGeometry *s, Stored *x, Stored *y, i64 first, i64 chosen, int tap, T *inputs, Pairs *pairs) {
+    Corner at = corner_of(s, first);
     pairs->count = 0;
-    for (Corner at = corner_of(s, first); chosen; chosen >>= 1, next_corner(s, &at))
-        for (int i = 0; i < 4 * (chosen & 1); i++) {
-            const Corner to = {at.image, at.row + i / 2, at.column + i % 2};
-            T *input, *output;
-            find_pixels(&output, 1, y, s->y, to, 0);
-            find_pixels(&input, 1, x, s->x, (Corner){to.image, to.row + tap / 3 - s->top, to.column + tap % 3 - s->left}, 0);
+    for (i64 tile = 0; chosen >> tile; tile++, next_corner(s, &at))
+        for (int i = 0; i < 4 * (chosen >> tile & 1); i++) {
+            const Corner to = pixel_in(at, i), from = {to.image, to.row + tap / 3 - s->top, to.column + tap % 3 - s->left};
+            const Stored *input = pixel_or_none(x, s->x, from), *output = pixel_or_none(y, s->y, to);
             if (!input || !output) continue;
-            EACH_VECTOR(c, s->x.channels) AT(inputs + c) = AT(input + c);
-            pairs->outputs[pairs->count++] = output, inputs += s->x.channels;
+            EACH_VECTOR(c, s->x.channels) AT(inputs + c) = load_stored(input + c);
+            pairs->outputs[pairs->count] = output, pairs->places[pairs->count++] = 4 * tile + i, inputs += s->x.channels;
         }
 }
 
-OUT_OF_LINE void copy_panel_row(const WinogradGeometry *s, i64 panel, T *to, const T *filters) {
-    for (int v = 0; v < s->panel_width / LANES; v++) AT(to + v * LANES) = AT(filters + filter_at(s, panel, v));
+OUT_OF_LINE void copy_panel_row(const WinogradGeometry *s, i64 panel, T *to, const Stored *filters) {
+    for (int v = 0; v < s->panel_width / LANES; v++) AT(to + v * LANES) = load_stored(filters + filter_at(s, panel, v));
 }
 
 INLINE i64 all_tiles(i64 count) { return ((i64)1 << count) - 1; }

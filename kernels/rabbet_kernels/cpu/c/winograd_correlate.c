@@ -2,18 +2,18 @@
 #include "winograd.h"
 
 /* The transpose of `restore_outputs`. Returns whether it met an outlier. */
-OUT_OF_LINE int transform_gradients(const WinogradGeometry *s, T *dy, i64 first, i64 count, i64 panel, T *planes) {
+OUT_OF_LINE int transform_gradients(const WinogradGeometry *s, Stored *dy, i64 first, i64 count, i64 panel, T *planes) {
     const i64 plane = tile_plane(s, s->panel_width), vectors = vectors_in(s, panel);
     Marks marks = {0};
     for (Corner at = corner_of(s, first); count--; next_corner(s, &at), planes += s->panel_width) {
-        T *pixels[4];
-        find_pixels(pixels, 2, dy, s->y, at, (T *)zero_pixel);
+        Stored *pixels[4];
+        find_pixels(pixels, 2, dy, s->y, at, (Stored *)zero_pixel);
         for (int v = 0; v < vectors; v++) {
             Vector m[2][4];
             const i64 filter = filter_at(s, panel, v);
             UNROLL for (int i = 0; i < 4; i++) prefetch_below(pixels[i] + filter, s->y);
             UNROLL for (int i = 0; i < 2; i++) {
-                const Vector a = AT(pixels[2 * i] + filter), b = AT(pixels[2 * i + 1] + filter);
+                const Vector a = load_stored(pixels[2 * i] + filter), b = load_stored(pixels[2 * i + 1] + filter);
                 marks |= outliers(a), marks |= outliers(b);
                 m[i][0] = a, m[i][1] = a + b, m[i][2] = a - b, m[i][3] = -b;
             }
@@ -28,7 +28,7 @@ OUT_OF_LINE int transform_gradients(const WinogradGeometry *s, T *dy, i64 first,
 }
 
 /* A task's share of a kernel's gradient: some tiles, some panels, and 16 planes of sums for each. */
-typedef struct { T *x, *dy, *sums; i64 start, end, first_panel, end_panel; } CorrelateTask;
+typedef struct { Stored *x, *dy; T *sums; i64 start, end, first_panel, end_panel; } CorrelateTask;
 
 /* Gives up, and returns 0, at an outlier. */
 INLINE int correlate_transformed(const WinogradGeometry *s, const CorrelateTask *t, T *scratch) {
@@ -73,7 +73,7 @@ KERNEL(winograd_correlate, WinogradCorrelateArgs) {
     const WinogradGeometry *s = &args->geometry;
     const i64 groups = (s->panels - 1) / args->panels_per_task + 1, part = task / groups;
     const i64 first_panel = task % groups * args->panels_per_task;
-    const CorrelateTask t = {(T *)operands[0], (T *)operands[1],
+    const CorrelateTask t = {(Stored *)operands[0], (Stored *)operands[1],
                              (T *)operands[2] + (part * s->panels + first_panel) * 16 * weight_plane(s),
                              part * args->tiles_per_part, least((part + 1) * args->tiles_per_part, s->tiles),
                              first_panel, least(first_panel + args->panels_per_task, s->panels)};
@@ -93,8 +93,8 @@ KERNEL(winograd_restore_kernel, WinogradCorrelateArgs) {
             for (int v = 0; v < vectors_in(s, panel); v++) {
                 const T *from = (const T *)operands[0] + panel * 16 * plane + c * s->panel_width + v * LANES;
                 const int *is_direct = (const int *)operands[1] + panel;
-                T *to = (T *)operands[2] + c * s->y.channels + filter_at(s, panel, v);
-                Vector g[4][3];
+                Stored *to = (Stored *)operands[2] + c * s->y.channels + filter_at(s, panel, v);
+                Vector g[4][3], taps[9];
                 for (int i = 0; i < 4; i++) {
                     Vector u[4] = {0};
                     for (i64 part = 0; part < parts; part++)
@@ -103,12 +103,13 @@ KERNEL(winograd_restore_kernel, WinogradCorrelateArgs) {
                     g[i][0] = u[0] + (u[1] + u[2]) / 2, g[i][1] = (u[1] - u[2]) / 2, g[i][2] = (u[1] + u[2]) / 2 + u[3];
                 }
                 for (int j = 0; j < 3; j++) {
-                    AT(to + j * tap) = g[0][j] + (g[1][j] + g[2][j]) / 2, AT(to + (3 + j) * tap) = (g[1][j] - g[2][j]) / 2;
-                    AT(to + (6 + j) * tap) = (g[1][j] + g[2][j]) / 2 + g[3][j];
+                    taps[j] = g[0][j] + (g[1][j] + g[2][j]) / 2, taps[3 + j] = (g[1][j] - g[2][j]) / 2;
+                    taps[6 + j] = (g[1][j] + g[2][j]) / 2 + g[3][j];
                 }
                 for (i64 part = 0; part < parts; part++)
                     for (int i = 0; is_direct[part * s->panels] && i < 9; i++)
-                        AT(to + i * tap) += AT(from + (part * s->panels * 16 + i) * plane);
+                        taps[i] += AT(from + (part * s->panels * 16 + i) * plane);
+                for (int i = 0; i < 9; i++) store_stored(to + i * tap, taps[i]);
             }
     return 0;
 }
