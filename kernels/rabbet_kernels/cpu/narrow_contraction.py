@@ -27,7 +27,7 @@ from rabbet_kernels.ir.narrow import NarrowProblem, NarrowProduct
 from rabbet_kernels.ir.plan import Loop, Step
 
 _MAX_COLUMNS, _MAX_KEPT_SUMS = 1024, 80 << 10  # Of a block.
-_MAX_WIDENED_AHEAD = 1 << 18  # Elements of b, such as an RNN's weights. A larger copy is too dear.
+_MAX_WIDENED_AHEAD = 1 << 22  # Elements of b, such as an RNN's weights. A larger copy is too dear.
 _ROWS_WORTH_A_CAST = 256
 _WHOLE_WORD = 4  # So many depths end on a byte of codes, and on a word of bytes.
 

@@ -70,12 +70,12 @@ def test_the_verifier_is_on_in_the_processes_that_tests_start_and_off_for_users(
 
 
 def test_a_hoisted_read_of_an_unwritten_buffer(monkeypatch):
-    """A kernel's transform leaves the loop, but the widening that it reads stays behind."""
+    """A kernel's transform leaves the loop, but the copy that it reads stays behind."""
     must_stay = hoisting._must_stay
 
     def function(x, w):
         def step(c, _):
-            return rabbet.nn.conv(c, w, padding="same"), ()
+            return rabbet.nn.conv(c, rabbet.swapaxes(w, 2, 3), padding="same"), ()
 
         return rabbet.scan(step, x, rabbet.arange(3))[0]
 
@@ -84,7 +84,7 @@ def test_a_hoisted_read_of_an_unwritten_buffer(monkeypatch):
         once = [step for step in steps if not must_stay(step, varying)][1:]
         return once, [step for step in steps if step not in once]
 
-    arguments = [rabbet.tensor(normal(n, n, 32, 32), "bfloat16") for n in (16, 3)]
+    arguments = [normal(n, n, 32, 32) for n in (16, 3)]
     compiled(function, *arguments)
     monkeypatch.setattr(hoisting, "split_invariant", split)
     assert_rejected("hoist", r"reads temp\d+: float32.*nothing has written", function, *arguments)

@@ -73,6 +73,16 @@ def test_each_width_of_vectors_reads_the_packed_weights(width, exported):
 
 
 @pytest.mark.compiler
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "float16"])
+def test_convolutions_in_16_bits(policy, exported):
+    kinds = (layers.Conv2D, 21, 3), (layers.DepthwiseConv2D, 3), (layers.Dense, 40)
+    model = with_biases(of((24, 23, 16), *(kind(*sizes, dtype=policy) for kind, *sizes in kinds)))
+    source = exported(model)
+    assert "winograd_convolve" in source.read_text()
+    assert_agrees(Program(source, QUICKLY), model, floats(1, 24, 23, 16), tolerance=1e-2)
+
+
+@pytest.mark.compiler
 def test_attention_and_rnns_under_address_sanitizer(exported):
     ids = keras.Input((35,), dtype="int32", batch_size=2)
     x = layers.Embedding(11, 12, mask_zero=True)(ids)

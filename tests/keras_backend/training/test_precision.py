@@ -6,7 +6,9 @@ import pytest
 from keras import layers, ops
 
 import rabbet
+from drafts import derived_shapes
 from helpers import assert_close, normal
+from rabbet.core.context import context
 
 X, Y = normal(8, 16, dtype="float64"), normal(8, 4, dtype="float64")
 
@@ -64,6 +66,22 @@ def test_mixed_precision_follows_float32(policy):
     model.train_on_batch(X, Y)
     assert_close(kernel - model.get_weights()[0], 0.1 * slope(kernel), 2e-2)
     assert model(X).dtype == policy.removeprefix("mixed_")
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"], indirect=True)
+def test_mixed_predictions_follow_training_at_any_length(policy, monkeypatch):
+    monkeypatch.setenv("RABBET_EXECUTOR", "c")
+    stack = layers.Conv1D(40, 3, activation="relu"), layers.MaxPooling1D(), layers.Dense(24)
+    model = keras.Sequential([keras.Input((None, 16)), *stack])
+    model.compile("adam", "mse")
+    with derived_shapes() as shapes:
+        for length in range(20, 36, 2):
+            x = normal(3, length, 16)
+            y = model.predict(x, verbose=0)
+            with context.using(on_numpy=True):
+                assert_close(y, stack[2](stack[1](stack[0](x))), 1e-2)
+            model.train_on_batch(x[:, :8], normal(3, 3, 24))
+    assert shapes
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16"], indirect=True)

@@ -249,6 +249,26 @@ def test_a_fused_half_precision_loop_rounds_as_eager_ops_do(dtype):
     assert on_c(function, a, b).numpy().tobytes() == function(a, b).numpy().tobytes()
 
 
+@pytest.mark.compiler
+@pytest.mark.parametrize("dtype", HALVES)
+@np.errstate(all="ignore")
+def test_arithmetic_on_every_half_keeps_its_nans_and_rounds_ties_to_even(dtype, monkeypatch):
+    def function(a):
+        return [a * 1.5, a + 257, a - a, a / 3]
+
+    monkeypatch.setenv("RABBET_LOOPS", "compiled")
+    halves = np.arange(2**16, dtype="uint16").view(NUMPY[dtype])
+    a, constant = halves.astype("float32"), np.float32(NUMPY[dtype].type(257))
+    for actual, exact_in_floats in zip(
+        on_c(function, halves), [a * 1.5, a + constant, a - a, a / 3]
+    ):
+        expected = exact_in_floats.astype(NUMPY[dtype]).astype("float32")
+        is_flushed = (abs(a) < 2.0**-124) & (a != 0)  # A CPU takes subnormal floats as 0.
+        np.testing.assert_array_equal(
+            actual.numpy().astype("float32")[~is_flushed], expected[~is_flushed]
+        )
+
+
 def test_sorting_is_stable_and_puts_nan_last():
     x = np.round(3 * normal(40, 1001))
     x[:, ::97] = np.nan

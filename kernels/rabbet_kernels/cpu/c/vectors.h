@@ -93,23 +93,28 @@ INLINE uint16_packed narrow_halves(uint32_v x) {
 
 INLINE float32_v decode_bfloat16(bfloat16_packed x) { return (float32_v)(widen_halves(x) << 16); }
 
-/* The high half of each lane is the nearest bfloat16, or the even one of two. A NaN stays one only if
-   its own low half is zero. */
-INLINE uint32_v nearest_number(float32_v x) { return (uint32_v)x + 0x7fff + ((uint32_v)x >> 16 & 1); }
-
-INLINE uint32_v nearest_bfloat16(float32_v x) {
-    const uint32_v nearest = nearest_number(x);
+/* To the nearest, or the even one of two. A NaN stays one only if its low half is zero. */
+INLINE float32_v round_result_bfloat16(float32_v x) {
 #if defined(IS_WIDE_X86) && VECTOR_BYTES == 32
-    return (uint32_v)__builtin_ia32_blendvps256((float32_v)nearest, constant(float32, __builtin_nanf("")), (float32_v)(x != x));
+    /* A tie leaves a low half of 0. Any other saturates the mask, which then keeps the last bit. */
+    uint32_v raised = (uint32_v)x + 0x8000, mask;
+    __asm__("vpaddusw %2, %1, %0" : "=x"(mask) : "x"(raised << 16), "xm"(constant(uint32, 0xfffe0000)));
+    return (float32_v)(raised & mask);
 #else
-    return select(uint32, x != x, constant(uint32, 0x7fc00000), nearest);
+    return (float32_v)(((uint32_v)x + 0x7fff + ((uint32_v)x >> 16 & 1)) & 0xffff0000);
 #endif
 }
 
-INLINE bfloat16_packed encode_bfloat16(float32_v x) { return narrow_halves(nearest_bfloat16(x) >> 16); }
-INLINE float32_v round_to_bfloat16(float32_v x) { return (float32_v)(nearest_bfloat16(x) & 0xffff0000); }
-INLINE float32_v round_result_bfloat16(float32_v x) { return (float32_v)(nearest_number(x) & 0xffff0000); }
-#define round_result_float16 round_to_float16
+INLINE float32_v round_to_bfloat16(float32_v x) {
+    const float32_v nearest = round_result_bfloat16(x), nan = constant(float32, __builtin_nanf(""));
+#if defined(IS_WIDE_X86) && VECTOR_BYTES == 32
+    return __builtin_ia32_blendvps256(nearest, nan, (float32_v)(x != x));
+#else
+    return select(float32, x != x, nan, nearest);
+#endif
+}
+
+INLINE bfloat16_packed encode_bfloat16(float32_v x) { return narrow_halves((uint32_v)round_to_bfloat16(x) >> 16); }
 
 #if defined(IS_WIDE_X86) && defined(__F16C__)
 #define DECODE_FLOAT16(to, from) __asm__("vcvtph2ps %1, %0" : "=v"(to) : "v"(from))
@@ -154,6 +159,7 @@ INLINE float16_packed encode_float16(float32_v x) {
 #endif
 
 INLINE float32_v round_to_float16(float32_v x) { return decode_float16(encode_float16(x)); }
+#define round_result_float16 round_to_float16
 
 /* Inlined after a reduction of bools, it keeps Clang 14 from ever finishing. */
 #ifdef __wasm__
