@@ -17,7 +17,7 @@ from rabbet_kernels.cpu.products import (
     product_library,
     result_columns,
 )
-from rabbet_kernels.cpu.target import Target
+from rabbet_kernels.cpu.target import LINE_FLOATS, Target
 from rabbet_kernels.ir.dtypes import ITEMSIZE, LONG_SUM
 from rabbet_kernels.ir.memory import View, merge_axes
 from rabbet_kernels.ir.plan import Loop, Step
@@ -27,7 +27,6 @@ _DEPTH_BLOCK, MAX_DEPTH_BLOCK = 256, 384
 _MAX_PACKED = 1 << 16  # Elements of b in a thread's scratch.
 _MAX_ROW_BLOCK = 128 * TILE_ROWS
 _MAX_BAND_TILES = 8
-_WIDEST_VECTOR = 16
 _MAX_UNPACKED_DEPTH, _MAX_UNPACKED_PANELS = 64, 2  # Of a transposed a.
 _OWN_ROWS = range(TILE_ROWS, 257)  # For each thread, in a small product such as an RNN's.
 _FEW_ROWS = 2 * TILE_ROWS  # These read b so seldom that packing it does not pay.
@@ -79,7 +78,7 @@ class Conversion(NamedTuple):
     kept_sums: int = 0  # The room for a block of c, if it is not summed where it lies.
 
     def can_keep(self, rows: int, columns: int) -> bool:
-        return not self.kept_sums or rows * (columns + _WIDEST_VECTOR) <= self.kept_sums
+        return not self.kept_sums or rows * (columns + LINE_FLOATS) <= self.kept_sums
 
 
 CONSTANTS = {

@@ -10,7 +10,7 @@ from rabbet_kernels.common.expansion import ceil_div, combine_partials, without_
 from rabbet_kernels.cpu.bytecode import translate
 from rabbet_kernels.cpu.launch import TASK_ELEMENTS, Launch, Partition, Tasks, divide_work
 from rabbet_kernels.cpu.loop_source import Access, LoopArgs, Pointer, loop_kernel
-from rabbet_kernels.cpu.target import Target
+from rabbet_kernels.cpu.target import LINE_FLOATS, Target
 from rabbet_kernels.ir.dtypes import ITEMSIZE, Shape, reduction_identity
 from rabbet_kernels.ir.memory import View, merge_axes, row_major_strides
 from rabbet_kernels.ir.plan import Loop, Result, Step
@@ -19,7 +19,6 @@ _SLOW_OPS = frozenset(
     {"exp", "expm1", "log", "log1p", "erf", "sigmoid", "tanh", "power", "sin", "cos"}
 )
 _SHORT_ROW, _AMPLE_ROW, _LONG_ROW = 4, 128, 512
-_WIDEST_VECTOR = 16
 _SMALL_SHARE = 16
 _ENOUGH_TASKS = 8
 _ROW_GRANULE = 64  # Tasks that share a row meet on a vector and cache-line boundary.
@@ -79,11 +78,11 @@ def _access(row_stride: int, column_stride: int) -> Access:
 
 def _rows_to_join(rows: int, columns: int, reduces: bool) -> int:
     """Short rows waste lanes, or make each step of a sum wait for the one before."""
-    waits = reduces and columns <= 2 * _WIDEST_VECTOR
-    if columns > _AMPLE_ROW or not (columns % _WIDEST_VECTOR or waits):
+    waits = reduces and columns <= 2 * LINE_FLOATS
+    if columns > _AMPLE_ROW or not (columns % LINE_FLOATS or waits):
         return 1
     lengths = [n * columns for n in range(1, _LONG_ROW // columns + 2) if rows % n == 0]
-    whole = (n for n in lengths if n >= _AMPLE_ROW and n % _WIDEST_VECTOR == 0)
+    whole = (n for n in lengths if n >= _AMPLE_ROW and n % LINE_FLOATS == 0)
     return next(whole, lengths[-1]) // columns
 
 

@@ -8,13 +8,12 @@ from rabbet_kernels.common.product import Product, ProductAxis
 from rabbet_kernels.common.structs import Struct
 from rabbet_kernels.cpu.launch import TASK_ELEMENTS, Partition, divide_evenly, divide_work
 from rabbet_kernels.cpu.library import Library
-from rabbet_kernels.cpu.target import Target
+from rabbet_kernels.cpu.target import LINE_FLOATS, Target
 from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Step
 
 PRODUCT_DTYPES = "float32", "float64", "int32"
 TILE_ROWS = 6  # Of the microkernel.
-_COLUMN_GRANULE = 16  # Tasks that share a row meet on a cache line's boundary.
 
 
 class ProductIndex(Struct):
@@ -57,7 +56,7 @@ def in_parts(
     c, partials = product.c, product.partial_sums(parts)
     rows = [ProductAxis(size, 0, 0, stride) for size, stride in zip(c.shape[:-1], c.strides)]
     across = ceil_div(parts * product.columns, TASK_ELEMENTS)
-    column_blocks = divide_evenly(product.columns, across, _COLUMN_GRANULE)
+    column_blocks = divide_evenly(product.columns, across, LINE_FLOATS)
     args = AddPartsArgs(
         row=index_over(rows),
         columns=product.columns,

@@ -8,17 +8,17 @@ from rabbet_kernels.cpu.decoding import FLOAT_FORMATS, FORMAT_CONSTANTS
 from rabbet_kernels.cpu.launch import Partition, divide_evenly
 from rabbet_kernels.cpu.library import Library
 from rabbet_kernels.cpu.products import ProductIndex, index_over
-from rabbet_kernels.cpu.target import Target
+from rabbet_kernels.cpu.target import LINE_FLOATS, Target
 from rabbet_kernels.ir.dtypes import ITEMSIZE
 from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Call, Loop, Step
+from rabbet_kernels.ir.window import PATCH_FILTERS
 
 _DTYPE = "float32"
-_PATCH_PIXELS, _PATCH_FILTERS = 128, 64
+_PATCH_PIXELS = 128
 _TASKS_PER_THREAD, _WINDOWS_PER_PART = 4, 4
 _KERNEL_GRAD_TASKS = 16  # On any machine, since each has sums of its own.
 _MIN_PATCHES, _MAX_PATCHES = 4, 128  # In a part. The sums of a longer one would drift.
-_LINE = 16  # Elements. Two tasks meet on a cache line's boundary.
 
 
 class SparseConvArgs(Struct):
@@ -35,7 +35,7 @@ class SparseConvArgs(Struct):
 LIBRARY = Library(
     ("sparse_convolution.c",),
     dict.fromkeys(("sparse_conv_input_grad", "sparse_conv_kernel_grad"), SparseConvArgs),
-    {"PATCH_PIXELS": _PATCH_PIXELS, "PATCH_FILTERS": _PATCH_FILTERS, **FORMAT_CONSTANTS},
+    {"PATCH_PIXELS": _PATCH_PIXELS, "PATCH_FILTERS": PATCH_FILTERS, **FORMAT_CONSTANTS},
 )
 
 
@@ -69,7 +69,7 @@ def _input_parts(target: Target, padded: View, windows: View, pixel_axes: int) -
     to_fit = ceil_div(padded.buffer.nbytes, target.l2_bytes // 2)
     most = max(padded.buffer.nbytes // (_WINDOWS_PER_PART * reach), target.threads)
     count = min(max(to_fit, _TASKS_PER_THREAD * target.threads), most)
-    return divide_evenly(padded.size, count, _LINE)
+    return divide_evenly(padded.size, count, LINE_FLOATS)
 
 
 def input_grad(target: Target, call: Call) -> list[Step]:
@@ -93,7 +93,7 @@ def kernel_grad(target: Target, call: Call) -> list[Step]:
     (x, grad), dk = call.reads, _by_filter(call.writes[0])
     windows = patches_of(contiguous([x], steps, _DTYPE)[0], call.params["window"], 1, steps)
     reads = windows, *contiguous([grad], steps)
-    pixels, blocks = grad.size // grad.shape[-1], ceil_div(grad.shape[-1], _PATCH_FILTERS)
+    pixels, blocks = grad.size // grad.shape[-1], ceil_div(grad.shape[-1], PATCH_FILTERS)
     patches = ceil_div(pixels, _PATCH_PIXELS)
     to_share = min(ceil_div(_KERNEL_GRAD_TASKS, blocks), patches // _MIN_PATCHES)
     parts = divide_evenly(pixels, max(to_share, ceil_div(patches, _MAX_PATCHES)), _PATCH_PIXELS)

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+# In a cache line, and in the widest vector. Tasks that share a row meet at a multiple of it.
+LINE_FLOATS = 16
+
 
 class Target(NamedTuple):
     """All that the choice of kernels may depend on, besides the step itself."""

@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple, TypeAlias
 
+PATCH_FILTERS = 64  # A sparse convolution looks for nonzeros in so many filters at a time.
+
 
 class Span(NamedTuple):
     """One spatial axis, with `low` and `high` cells of padding at its ends.

@@ -22,11 +22,11 @@ from rabbet.ops.elementwise import isfinite
 from rabbet.transforms.control.branches import cond
 from rabbet_kernels.common.device import Device
 from rabbet_kernels.common.expansion import ceil_div
-from rabbet_kernels.ir.window import tap_count
+from rabbet_kernels.ir.window import PATCH_FILTERS, tap_count
 
 # Costs, in elements of a gradient that is multiplied whole: of a nonzero that is picked out, and of
-# looking at a pixel's filters, so many at a time.
-_NONZERO_COST, _LOOK_COST, _FILTERS_PER_LOOK = 3.5, 14, 64
+# looking at a pixel's filters, a patch at a time.
+_NONZERO_COST, _LOOK_COST = 3.5, 14
 _ALWAYS_PAYS = 16  # With one nonzero in so many, most looks find nothing, and cost less.
 _MIN_CELLS = 4  # Of a maximum.
 _MIN_DEPTH = 64  # The products that each zero must save, to repay finding it.
@@ -56,7 +56,7 @@ def _maxima_behind(rewriter: Rewriter, grad: Value, distance: int = 0) -> int:
 
 def _most_nonzeros(size: int, filters: int) -> int:
     """With more, skipping is slower."""
-    looks = size // filters * ceil_div(filters, _FILTERS_PER_LOOK)
+    looks = size // filters * ceil_div(filters, PATCH_FILTERS)
     return max(int((size - _LOOK_COST * looks) / _NONZERO_COST), size // _ALWAYS_PAYS)
 
 
