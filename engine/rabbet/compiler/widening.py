@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from rabbet.compiler.preparation import stable_state, worth_copying
 from rabbet_kernels.common.device import Device
-from rabbet_kernels.common.expansion import without_broadcast
+from rabbet_kernels.common.expansion import contiguous, without_broadcast
 from rabbet_kernels.ir.dtypes import HALVES
 from rabbet_kernels.ir.memory import Buffer, View
 from rabbet_kernels.ir.narrow import Coding
@@ -22,8 +22,10 @@ def widen_products(plan: Plan, updates: int, device: Device) -> Plan:
     if is_training or not any(view.dtype in HALVES for s in plan.steps for view in s.reads):
         return plan
     stable = stable_state(plan, updates, device)
-    plan = plan.with_steps([*_with_weights_rounded_first(plan, worth_copying(plan, stable))])
-    copyable = worth_copying(plan, stable)
+    if not (copyable := worth_copying(plan, stable)):
+        return plan
+    plan = plan.with_steps([*_with_weights_rounded_first(plan, copyable)])
+    copyable = worth_copying(plan, stable)  # Now with those roundings.
     calls = {
         step
         for step in plan.steps
@@ -94,12 +96,11 @@ class _Widening:
         return view._replace(buffer=wide, dtype="float32") if wide else view
 
     def _of_call(self, call: Step) -> list[Step]:
-        before, after, reads = list[Loop](), list[Loop](), list(map(self._of_view, call.reads))
+        before, after, reads = list[Step](), list[Loop](), list(map(self._of_view, call.reads))
         for i, view in enumerate(reads):
             if view.dtype in HALVES:
-                distinct = without_broadcast(view)
-                before.append(Loop.copy(distinct, View.fresh(distinct.shape, "float32")))
-                reads[i] = before[-1].writes[0].broadcast_to(view.shape)
+                (distinct,) = contiguous([without_broadcast(view)], before, "float32")
+                reads[i] = distinct.broadcast_to(view.shape)
         (result,) = call.writes
         if result.dtype in HALVES and result.buffer not in self._unrounded:
             after.append(Loop.copy(View.fresh(result.shape, "float32"), result))

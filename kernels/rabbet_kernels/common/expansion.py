@@ -1,9 +1,9 @@
 """What every device needs when it expands a step into launches."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from rabbet_kernels.ir.dtypes import HALVES, ITEMSIZE
+from rabbet_kernels.ir.dtypes import HALVES, ITEMSIZE, compute_dtype
 from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Call, Loop, Result, Step
 
@@ -52,6 +52,14 @@ def combine_partials(partials: View, target: View, reducer: str = "add") -> Loop
     """Reduce `partials` over its first axis into `target`."""
     spread = target.broadcast_to(partials.shape)
     return Loop((partials,), (spread,), partials.shape, (), (Result(0, reducer),))
+
+
+def summed_wide(out: View, add_up: Callable[[View], list[Step]]) -> list[Step]:
+    """Steps that sum into `out`, by way of float32 if that is a half type."""
+    if out.dtype == compute_dtype(out.dtype):
+        return add_up(out)
+    total = View.fresh(out.shape, compute_dtype(out.dtype))
+    return [*add_up(total), Loop.copy(total, out)]
 
 
 def widened(call: Call, dtype: str) -> list[Step]:

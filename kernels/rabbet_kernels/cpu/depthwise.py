@@ -11,6 +11,7 @@ from rabbet_kernels.common.expansion import (
     combine_partials,
     contiguous,
     is_depthwise,
+    summed_wide,
     widened,
 )
 from rabbet_kernels.common.structs import Struct
@@ -20,7 +21,7 @@ from rabbet_kernels.cpu.library import C_FLOATS, Library
 from rabbet_kernels.cpu.target import Target
 from rabbet_kernels.ir.dtypes import HALVES, ITEMSIZE, LONG_SUM, compute_dtype
 from rabbet_kernels.ir.memory import View
-from rabbet_kernels.ir.plan import Call, Loop, Step
+from rabbet_kernels.ir.plan import Call, Step
 from rabbet_kernels.ir.window import Window, in_three_dimensions, tap_count
 
 _MAX_TAPS = 30_000  # Their offsets are listed in a thread's scratch.
@@ -182,10 +183,7 @@ def conv_kernel_grad(target: Target, call: Call) -> list[Step]:
     partials = View.fresh((2 * tasks, *dk.shape), compute_dtype(dk.dtype))
     args = _arguments(grad, window, chunk, Direction.TO_WEIGHTS)
     launch = _LIBRARIES[name].launch(target, name, dk.dtype, (x, grad), (partials,), args, tasks)
-    if dk.dtype not in HALVES:
-        return [*steps, launch, combine_partials(partials, dk)]
-    total = View.fresh(dk.shape, partials.dtype)
-    return [*steps, launch, combine_partials(partials, total), Loop.copy(total, dk)]
+    return [*steps, launch, *summed_wide(dk, lambda total: [combine_partials(partials, total)])]
 
 
 PASSES = {"conv": conv, "conv_input_grad": conv_input_grad, "conv_kernel_grad": conv_kernel_grad}

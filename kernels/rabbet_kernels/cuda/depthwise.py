@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rabbet_kernels.common.expansion import ceil_div, combine_partials, contiguous
+from rabbet_kernels.common.expansion import ceil_div, combine_partials, contiguous, summed_wide
 from rabbet_kernels.cuda.card import Card
 from rabbet_kernels.cuda.divisors import Divisor
 from rabbet_kernels.cuda.launch import BLOCK_THREADS, Launch
@@ -13,7 +13,6 @@ from rabbet_kernels.cuda.sliding import (
     lanes_for,
     launch,
     slide,
-    summed_wide,
     window_args,
 )
 from rabbet_kernels.ir.dtypes import LONG_SUM, Shape, compute_dtype

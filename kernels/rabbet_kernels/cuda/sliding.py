@@ -1,16 +1,15 @@
 """What the kernels of windows.cu share: their arguments, and the width of indices and loads."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from rabbet_kernels.common.structs import Struct
 from rabbet_kernels.cuda.alignment import alignment
 from rabbet_kernels.cuda.divisors import INDEX_LIMIT, Divisor
 from rabbet_kernels.cuda.launch import Launch, Library
 from rabbet_kernels.cuda.vectors import VECTOR_BYTES
-from rabbet_kernels.ir.dtypes import ITEMSIZE, Shape, compute_dtype
+from rabbet_kernels.ir.dtypes import ITEMSIZE, Shape
 from rabbet_kernels.ir.memory import View
-from rabbet_kernels.ir.plan import Loop, Step
 from rabbet_kernels.ir.window import Window, in_three_dimensions
 
 _MAX_LANES = 8
@@ -116,11 +115,3 @@ def slide(
     places = places or out.shape
     args = window_args(window, places, lanes, math.prod(places) // lanes)
     return launch(function, window, reads, out, args, args.count, (lanes, *constants))
-
-
-def summed_wide(out: View, add_up: Callable[[View], list[Step]]) -> list[Step]:
-    """Steps that sum into `out`, by way of float32 if that is a half type."""
-    if out.dtype == compute_dtype(out.dtype):
-        return add_up(out)
-    total = View.fresh(out.shape, compute_dtype(out.dtype))
-    return [*add_up(total), Loop.copy(total, out)]

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 
-from rabbet_kernels.common.expansion import by_group, contiguous
+from rabbet_kernels.common.expansion import by_group, contiguous, summed_wide
 from rabbet_kernels.common.product import Product
 from rabbet_kernels.cuda.launch import Launch
 from rabbet_kernels.cuda.products import gemm
-from rabbet_kernels.cuda.sliding import lanes_for, launch, summed_wide, window_args
+from rabbet_kernels.cuda.sliding import lanes_for, launch, window_args
 from rabbet_kernels.ir.dtypes import ITEMSIZE
 from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Call, Step
