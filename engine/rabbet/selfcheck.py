@@ -144,6 +144,12 @@ def _chains(x: Tensor, kernel: Tensor, taps: Tensor) -> list[Tensor]:
     ]
 
 
+def _read_rows(x: Tensor, kernel: Tensor) -> list[Tensor]:
+    """A quarter of a convolution's pixels, and the last row of a product."""
+    y = nn.relu(nn.conv(x, kernel, padding="same"))
+    return [nn.conv(y, kernel[:1, :1], strides=2), nn.layer_norm(x @ kernel[0, 0])[:, -1]]
+
+
 def _long_sums(x: Tensor) -> list[Tensor]:
     ids, column = (x[:, 0] > 0).astype("int32"), x.reshape(-1, 1)
     return [rb.cumsum(x, 0), rb.update(x[:2], [ids], x, add=True), column.T @ column]
@@ -319,6 +325,7 @@ PROBES = {
     "chained convolutions": Probe(
         _chains, [(1, 10, 11, 16), (2, 2, 16, 16), (3, 3, 16, 1)], derivatives=0
     ),
+    "rows that are read": Probe(_read_rows, [(2, 9, 8, 6), (3, 3, 6, 6)], derivatives=0),
     "long sums": Probe(_long_sums, [(1100, 131)], derivatives=0),
     "attention": Probe(_attention, [(2, 75, 4, 19), (2, 83, 2, 19), (75, 83)]),
     "RNNs on several threads": Probe(_long_recurrence, [(9, 40, 5), (5, 128), (32, 128)]),

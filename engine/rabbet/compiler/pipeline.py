@@ -22,6 +22,7 @@ from rabbet.compiler.passes.narrow import read_narrow_weights
 from rabbet.compiler.passes.padding import fold_padding
 from rabbet.compiler.passes.pool_first import pool_first
 from rabbet.compiler.passes.pooled_gradients import unpool_last
+from rabbet.compiler.passes.read_rows import compute_read_rows
 from rabbet.compiler.passes.sparse_gradients import skip_zero_gradients
 from rabbet.compiler.passes.sparse_rows import update_used_rows
 from rabbet.compiler.placement import drop_idle_copies, place
@@ -136,11 +137,12 @@ def rewrite_graph(graph: Graph, updates: int, device: Device) -> Graph:
     graph = merge_duplicates(graph, by_value=True)
     graph = select_instead_of_branching(graph, device)
     graph = fuse_attention(graph, device)
+    graph = fold_padding(graph)
+    graph = compute_read_rows(graph)
     graph = read_narrow_weights(graph, device)
     graph = look_up_first(graph)
     graph = split_carries(graph)
     graph = grow_caches(graph, device)
-    graph = fold_padding(graph)
     graph = moments_in_one_pass(graph, device)
     graph = pool_first(graph)
     graph = unpool_last(graph)
