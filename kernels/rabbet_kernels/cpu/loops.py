@@ -32,9 +32,12 @@ def _ordered_axes(loop: Loop) -> list[Shape]:
     axes = merge_axes(zip(loop.shape, *(view.strides for view in views)))
     if not axes:
         axes = [(1, *[0] * len(loop.reads), *[1] * len(loop.writes))]
-    longest = max(range(len(axes)), key=lambda i: axes[i][0])
-    if axes[-1][0] < _SHORT_ROW and axes[longest][0] >= _SHORT_ROW**2:
-        axes.append(axes.pop(longest))
+    size, *strides = axes[-1]
+    # A row that is gathered or summed needs more elements to repay its fixed cost.
+    is_plain = {*strides[: len(loop.reads)]} <= {0, 1} and {*strides[len(loop.reads) :]} == {1}
+    long = [i for i, axis in enumerate(axes) if axis[0] >= _SHORT_ROW**2]
+    if long and size < (_SHORT_ROW if is_plain else 2 * _SHORT_ROW):
+        axes.append(axes.pop(long[-1]))  # Its elements lie the closest.
     return axes if len(axes) > 1 else [(1, *[0] * len(views)), *axes]
 
 

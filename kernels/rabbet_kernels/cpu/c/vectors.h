@@ -175,6 +175,7 @@ INLINE float32_v round_to_float16(float32_v x) { return decode_float16(encode_fl
     INLINE void store_##T(T##_s *p, T##_v x) { *(T##_packed *)p = encode_##T(x); }              \
     APART_IN_WASM void store_first_##T(T##_s *p, T##_v x) { *p = encode_##T(x)[0]; }            \
     OUT_OF_LINE T##_v gather_##T(const T##_s *p, i64 stride, i64 count) {                       \
+        if (count >= LANES) return decode_##T(LANEWISE(T##_packed, p[l * stride]));             \
         return decode_##T(LANEWISE(T##_packed, p[least(l, count - 1) * stride]));               \
     }                                                                                           \
     OUT_OF_LINE void scatter_##T(T##_s *p, i64 stride, i64 count, T##_v x) {                    \
