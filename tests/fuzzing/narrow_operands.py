@@ -3,12 +3,15 @@
 Scales are powers of two or have few bits, so that every sum is exact in any order.
 """
 
+import functools
+
 import numpy as np
 
 import rabbet as rb
 from fuzzing import attention, kernels
 from fuzzing.common import assert_all_agree, assert_equal, pulled_back, signs, tensors
 from fuzzing.operands import disguised
+from rabbet import nn
 from rabbet.compiler.passes.narrow.primitive import narrow_matmul
 from rabbet_kernels.ir.dtypes import HALVES, NUMPY
 from rabbet_kernels.ir.narrow import COLUMNS, DEPTH, Coding
@@ -124,8 +127,17 @@ def _large_product(dice):
     return rb.matmul, (rows, depth), (depth, columns)
 
 
+def _pooling(dice):
+    shape = dice.pick(1, 3), dice.randint(4, 9), dice.randint(4, 9), dice.pick(3, 8, 16, 48)
+    pool, options = dice.pick(
+        (nn.max_pool, {"size": dice.pick(2, 3), "padding": dice.pick("same", "valid")}),
+        (nn.average_pool, {"size": dice.pick(2, (1, 4))}),
+    )
+    return functools.partial(pool, strides=dice.pick(1, 2, 3, 4), **options), shape
+
+
 def check_halves(dice):
-    op, *shapes = dice.pick(_large_product, _large_product, *kernels.PRODUCTS)(dice)
+    op, *shapes = dice.pick(_large_product, _large_product, _pooling, *kernels.PRODUCTS)(dice)
     dtype = dice.choice(HALVES)
     arrays, views = zip(*(disguised(dice, shape, dtype, most=1) for shape in shapes))
     # A view's own gradient would add up halves, in an order that matters.

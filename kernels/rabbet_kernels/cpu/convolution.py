@@ -5,10 +5,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rabbet_kernels.common.expansion import by_group
+from rabbet_kernels.common.expansion import by_group, contiguous
 from rabbet_kernels.common.product import Product
 from rabbet_kernels.cpu.multiply import multiply
-from rabbet_kernels.cpu.target import Target
+from rabbet_kernels.cpu.target import LINE_FLOATS, Target
+from rabbet_kernels.ir.dtypes import HALVES
 from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Call, Loop, Step
 from rabbet_kernels.ir.window import Span, Window
@@ -45,11 +46,17 @@ def patches_of(x: View, window: Window, groups: int, steps: list[Step]) -> View:
     return by_group(patches, groups)
 
 
+def _in_long_runs(x: View, steps: list[Step]) -> View:
+    """Halves of few channels, such as a picture's, are widened once, and not for each window."""
+    is_short = x.dtype in HALVES and x.shape[-1] < LINE_FLOATS // 2
+    return contiguous([x], steps, "float32")[0] if is_short else x
+
+
 def conv(target: Target, call: Call) -> list[Step]:
     (x, kernel), (y,) = call.reads, call.writes
     window, groups = call.params["window"], call.params["groups"]
     steps: list[Step] = []
-    a = patches_of(x, window, groups, steps)
+    a = patches_of(_in_long_runs(x, steps), window, groups, steps)
     b, c = by_group(kernel, groups), by_group(y, groups)
     return steps + multiply(target, Product(a, b, c, 1, pack_b_ahead=1 in call.invariant))
 
@@ -58,7 +65,7 @@ def conv_kernel_grad(target: Target, call: Call) -> list[Step]:
     (x, grad), (dk,) = call.reads, call.writes
     window, groups = call.params["window"], call.params["groups"]
     steps: list[Step] = []
-    patches, first_tap = patches_of(x, window, groups, steps), len(window) + 2
+    patches, first_tap = patches_of(_in_long_runs(x, steps), window, groups, steps), len(window) + 2
     a = patches.transpose((0, *range(first_tap, len(patches.shape)), *range(1, first_tap)))
     b, c = by_group(grad, groups), by_group(dk, groups)
     return steps + multiply(target, Product(a, b, c, batch_rank=1))

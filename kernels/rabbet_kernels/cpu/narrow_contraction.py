@@ -114,7 +114,7 @@ def _launches(
 
 
 def contract_halves(target: Target, product: Product) -> list[Step]:
-    """For a, b and c of one 16-bit dtype."""
+    """For b and c of one 16-bit dtype, and an a of that or of float32."""
     (a, b, c), before, after = product[:3], list[Step](), list[Step]()
     product = product._replace(pack_b_ahead=product.pack_b_ahead and b.size <= _MAX_WIDENED_AHEAD)
     if depth_parts(product).pieces > 1:
@@ -128,7 +128,7 @@ def contract_halves(target: Target, product: Product) -> list[Step]:
         return _halves_args(args, a, b, c_dtype)
 
     kept_sums = _MAX_KEPT_SUMS if c_dtype in HALVES else 0
-    conversion = Conversion(copies_a=True, most_columns=_MAX_COLUMNS, kept_sums=kept_sums)
+    conversion = Conversion(a.dtype in HALVES, most_columns=_MAX_COLUMNS, kept_sums=kept_sums)
     steps = _launches(target, "contract_halves", product, (a, b), conversion, wrap, b_panels)
     return [*before, *steps, *after]
 

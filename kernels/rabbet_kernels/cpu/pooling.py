@@ -1,10 +1,11 @@
 """Launches of pooling.c: pooling and its gradients."""
 
-from rabbet_kernels.common.expansion import contiguous
+from rabbet_kernels.common.expansion import contiguous, widened
 from rabbet_kernels.common.structs import Struct
 from rabbet_kernels.cpu.launch import divide_work
 from rabbet_kernels.cpu.library import C_FLOATS, Library
 from rabbet_kernels.cpu.target import Target
+from rabbet_kernels.ir.dtypes import HALVES, ITEMSIZE
 from rabbet_kernels.ir.plan import Call, Step
 from rabbet_kernels.ir.window import Span, in_three_dimensions, tap_count
 
@@ -23,7 +24,7 @@ class PoolArgs(Struct):
 LIBRARY = Library(
     ("pooling.c",),
     dict.fromkeys(("average_pool", "average_pool_grad", "max_pool", "max_pool_grad"), PoolArgs),
-    dtypes=C_FLOATS,
+    dtypes=(*C_FLOATS, *HALVES),
 )
 
 
@@ -31,7 +32,16 @@ def _tiles(span: Span) -> bool:
     return span.stride == span.size and span.position(span.output, 0) >= span.input
 
 
+def _suits_halves(target: Target, call: Call) -> bool:
+    """A pixel must be whole vectors. A gradient that adds to a cell would round it twice."""
+    overlaps = any(span.stride < span.size for span in call.params["window"])
+    pixel_bytes = call.writes[0].shape[-1] * ITEMSIZE["float32"]
+    return not (pixel_bytes % target.vector_bytes or (overlaps and call.op.endswith("_grad")))
+
+
 def pool(target: Target, call: Call) -> list[Step]:
+    if call.writes[0].dtype in HALVES and not _suits_halves(target, call):
+        return widened(call, "float32")
     steps: list[Step] = []
     reads, (out,) = contiguous(call.reads, steps), call.writes
     spans = in_three_dimensions(call.params["window"])

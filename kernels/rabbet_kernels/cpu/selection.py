@@ -40,7 +40,7 @@ _KERNELS: dict[str, tuple[Collection[str], Callable[[Target, Call], list[Step]]]
     "matmul": (multiply.DTYPES, multiply.matmul),
     "narrow_matmul": (narrow.DTYPES, narrow.narrow_matmul),
     **dict.fromkeys(convolution.PASSES, ((*_FLOATS, *HALVES), _convolve)),
-    **dict.fromkeys(pooling.LIBRARY.kernels, (_FLOATS, pooling.pool)),
+    **dict.fromkeys(pooling.LIBRARY.kernels, (pooling.LIBRARY.dtypes, pooling.pool)),
     "warp": (_FLOATS, resampling.warp),
     "blend": (_FLOATS, resampling.blend),
     "attention": (("float32", *HALVES), attention.attention),

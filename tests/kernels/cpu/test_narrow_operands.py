@@ -105,3 +105,31 @@ def test_sums_of_int8_take_no_memory_beside_their_floats():
     a, b = (np.random.default_rng(0).integers(-128, 128, s, "int8") for s in ((300, 64), (64, 500)))
     assert compile_graph(rabbet.jit(scaled).graph(a, b), 0, 0, devices.cpu()).arena.nbytes == 0
     np.testing.assert_array_equal(rabbet.jit(scaled)(a, b), a.astype("float32") @ b / 8)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(("pool", "reduce"), [(nn.max_pool, np.max), (nn.average_pool, np.mean)])
+def test_pooling_and_its_gradient_copy_no_halves(dtype, pool, reduce):
+    def passes(x):
+        return rabbet.grad(lambda x: ((y := pool(x, 2)).sum(), y), has_aux=True)(x)
+
+    cells = np.random.default_rng(0).permuted(np.tile([1, 2, 4, 9], (3, 4, 5, 48, 1)), axis=-1)
+
+    def as_images(cells):
+        return cells.reshape(3, 4, 5, 48, 2, 2).transpose(0, 1, 4, 2, 5, 3).reshape(3, 8, 10, 48)
+
+    x, compiled = rabbet.tensor(as_images(cells), dtype), rabbet.jit(passes)
+    dx, y = (result.astype("float32") for result in compiled(x))
+    np.testing.assert_array_equal(y, reduce(cells, -1))
+    np.testing.assert_array_equal(dx, as_images(cells == 9) if reduce is np.max else 0.25)
+    steps = compile_graph(compiled.graph(x), 0, 0, devices.cpu()).steps
+    assert {view.dtype for step in steps for view in step.writes if view.size > 1} == {dtype}
+
+
+def test_the_gradient_of_overlapping_pools_is_rounded_once():
+    """In bfloat16, 256 + 1 is 256."""
+    x, weights = np.zeros((1, 5, 16)), np.array([[256], [1], [1]])
+    x[0, 2] = 1
+    gradient = rabbet.jit(rabbet.grad(lambda x, w: (nn.max_pool(x, 3, strides=1) * w).sum()))
+    dx = gradient(rabbet.tensor(x, "bfloat16"), rabbet.tensor(weights, "bfloat16"))
+    np.testing.assert_array_equal(dx.astype("float32"), 258 * x)

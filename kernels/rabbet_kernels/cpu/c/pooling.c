@@ -1,7 +1,7 @@
-/* Pooling of contiguous, channels-last arrays of T, with gradients. Each kernel takes one output row
-   at a time, skips padding, and keeps what belongs to a window in registers. */
+/* Pooling of contiguous, channels-last arrays, with gradients. Each kernel takes one output row at a
+   time, skips padding, and keeps what belongs to a window in registers. */
 #include "epilogue.h"
-#include "typed.h"
+#include "stored.h"
 
 /* These end a stretch. Masks are slower here, as each load would wait for the store before it. */
 typedef T ShortVector __attribute__((vector_size(16), aligned(sizeof(T))));
@@ -10,7 +10,7 @@ typedef T Single __attribute__((vector_size(sizeof(T))));
 enum { AVERAGE_POOL, MAX_POOL, AVERAGE_POOL_GRAD, MAX_POOL_GRAD };
 
 /* Those that a kernel lacks are 0. x and dx are as large as the input, and y and dy as the output. */
-typedef struct { T *x, *y, *dy, *dx; } PoolArrays;
+typedef struct { Stored *x, *y, *dy, *dx; } PoolArrays;
 
 /* A window's cells along each axis, and how far apart they lie. */
 typedef struct { i64 planes, lines, pixels, plane, line, pixel; } PoolBox;
@@ -30,7 +30,13 @@ INLINE i64 end_of_run(const PoolArgs *g, i64 first, i64 cells) {
 }
 
 #define CHOOSE(mask, a, b) ((V)(((mask) & (__typeof__(mask))(a)) | (~(mask) & (__typeof__(mask))(b))))
-#define VECTOR_AT(array, offset) (((V *)(at.array + (offset)))[v])
+#ifdef HALF /* Its pixels are whole vectors. */
+#define LOAD(array, offset) load_stored(at.array + (offset) + v * LANES)
+#define STORE(array, offset, value) store_stored(at.array + (offset) + v * LANES, value)
+#else
+#define LOAD(array, offset) (((V *)(at.array + (offset)))[v])
+#define STORE(array, offset, value) LOAD(array, offset) = value
+#endif
 #define EACH_WINDOW(count) UNROLL for (int v = 0; v < count; v++)
 #define EACH_CELL(cell)                         \
     for (i64 i = 0; i < box.planes; i++)        \
@@ -42,28 +48,28 @@ INLINE i64 end_of_run(const PoolArgs *g, i64 first, i64 cells) {
     V totals[count];                                                                                    \
     EACH_WINDOW(count) totals[v] = (T)(kind == MAX_POOL ? -__builtin_inf() : 0) - (V){0};               \
     EACH_CELL(cell) EACH_WINDOW(count) {                                                                \
-        const V x = VECTOR_AT(x, cell);                                                                 \
+        const V x = LOAD(x, cell);                                                                      \
         totals[v] = kind == MAX_POOL ? CHOOSE((x > totals[v]) | (x != x), x, totals[v]) : totals[v] + x; \
     }                                                                                                   \
-    EACH_WINDOW(count) VECTOR_AT(y, out) = kind == MAX_POOL ? totals[v] : totals[v] / divisor;          \
+    EACH_WINDOW(count) STORE(y, out, kind == MAX_POOL ? totals[v] : totals[v] / divisor);               \
 } while (0)
 
 /* Of a maximum, the first cell that holds it takes the gradient, and leaves 0 for the others. */
 #define SHARE_OUT(count) do {                                                                           \
     V left[count], maxima[count];                                                                       \
     EACH_WINDOW(count) {                                                                                \
-        left[v] = VECTOR_AT(dy, out);                                                                   \
-        if (kind == MAX_POOL_GRAD) maxima[v] = VECTOR_AT(y, out);                                       \
+        left[v] = LOAD(dy, out);                                                                        \
+        if (kind == MAX_POOL_GRAD) maxima[v] = LOAD(y, out);                                            \
         else left[v] /= divisor;                                                                        \
     }                                                                                                   \
     EACH_CELL(cell) EACH_WINDOW(count) {                                                                \
         V share = left[v];                                                                              \
         if (kind == MAX_POOL_GRAD) {                                                                    \
-            const V x = VECTOR_AT(x, cell);                                                             \
+            const V x = LOAD(x, cell);                                                                  \
             const __auto_type wins = (x == maxima[v]) | (x != x);                                       \
             share = CHOOSE(wins, share, (V){0}), left[v] = CHOOSE(wins, (V){0}, left[v]);               \
         }                                                                                               \
-        VECTOR_AT(dx, cell) = (adds ? VECTOR_AT(dx, cell) : (V){0}) + share;                            \
+        STORE(dx, cell, (adds ? LOAD(dx, cell) : (V){0}) + share);                                      \
     }                                                                                                   \
 } while (0)
 
@@ -75,7 +81,10 @@ INLINE void pool_stretch(const int kind, const int adds, PoolBox box, PoolArrays
         if (kind < AVERAGE_POOL_GRAD) REDUCE_WINDOWS(count);                                            \
         else SHARE_OUT(count);                                                                          \
     }
-    IN_STEPS_OF(4, Vector) IN_STEPS_OF(1, Vector) IN_STEPS_OF(1, ShortVector) IN_STEPS_OF(1, Single)
+    IN_STEPS_OF(4, Vector) IN_STEPS_OF(1, Vector)
+#ifndef HALF
+    IN_STEPS_OF(1, ShortVector) IN_STEPS_OF(1, Single)
+#endif
 }
 
 /* Unless it `adds`, a gradient writes each cell of the input just once. */
@@ -84,7 +93,7 @@ INLINE int pool_rows(const int kind, const int adds, const PoolArgs *g, PoolArra
     const i64 top = task * g->rows_per_task, rows = least(g->rows_per_task, g->rows - top);
     i64 y = top % g->height.output, z = top / g->height.output % g->depth.output, image = top / g->height.output / g->depth.output;
     for (i64 row = top; row < top + rows; row++) {
-        if (adds && !y && !z) __builtin_memset(at.dx + image * g->depth.input * plane, 0, g->depth.input * plane * sizeof(T));
+        if (adds && !y && !z) __builtin_memset(at.dx + image * g->depth.input * plane, 0, g->depth.input * plane * sizeof(Stored));
         const Cells deep = cells(&g->depth, z), down = cells(&g->height, y);
         const i64 corner = (image * g->depth.input + deep.first) * plane + down.first * line;
         for (i64 first = 0, end; first < g->width.output; first = end) {
@@ -108,7 +117,7 @@ INLINE int unpool_rows(const int kind, const PoolArgs *g, PoolArrays at, i64 tas
     return g->tiles_input ? pool_rows(kind, 0, g, at, 0, task) : pool_rows(kind, 1, g, at, 0, task);
 }
 
-#define OPERAND(i) ((T *)operands[i])
+#define OPERAND(i) ((Stored *)operands[i])
 KERNEL(average_pool, PoolArgs) { return pool_rows(AVERAGE_POOL, 0, args, (PoolArrays){OPERAND(0), OPERAND(1)}, operands + 2, task); }
 KERNEL(max_pool, PoolArgs) { return pool_rows(MAX_POOL, 0, args, (PoolArrays){OPERAND(0), OPERAND(1)}, operands + 2, task); }
 KERNEL(average_pool_grad, PoolArgs) { return unpool_rows(AVERAGE_POOL_GRAD, args, (PoolArrays){.dy = OPERAND(0), OPERAND(1)}, task); }
