@@ -313,6 +313,7 @@ PROBES = {
             ("products that skip zeros", _skipped_zeros, [(301, 100), (100, 350)]),
         )
     },
+    "convolution with few filters": Probe(_wide_windows, [(3, 19, 17, 19), (3, 2, 19, 3)]),
     "convolution along one axis": Probe(_wide_windows, [(2, 101, 67), (5, 67, 70)]),
     "gradients that are mostly zeros": Probe(
         _sparse_gradients, [(3, 5, 9, 37), (2, 3, 37, 37)], derivatives=0

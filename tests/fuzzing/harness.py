@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 
 from rabbet.compiler import pipeline, preparation, recomputation, slicing
-from rabbet.compiler.passes import sparse_gradients, sparse_rows
+from rabbet.compiler.passes import few_filters, sparse_gradients, sparse_rows
 from rabbet.runtime import devices
 from rabbet.transforms.control import while_gradient
 from rabbet_kernels.common.device import Use
@@ -45,6 +45,7 @@ _LOW_THRESHOLDS = {
     lanes: {"_WORTH_A_THREAD": 1},
     slicing: {"_SLICE_BYTES": 256, "_WORTH_SLICING": 1, "_MIN_SLICES": 2, "_KEPT_PER_PASSING": 0},
     sparse_gradients: {"_LOOK_COST": 0, "_MIN_CELLS": 2, "_MIN_DEPTH": 1, "_MIN_PRODUCTS": 1},
+    few_filters: {"_MIN_TERMS": 1},
     sparse_rows: {"_MIN_TABLE": 1, "_ROWS_PER_USE": 2},
     recomputation: {"_MIN_BYTES": 1, "_LONG_WAIT": 1},
     forking: {"_MIN_ROWS": 1, "_MIN_FLOPS": 0},

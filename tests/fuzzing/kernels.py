@@ -42,6 +42,14 @@ def _convolution(dice):
     return functools.partial(function, **options), image, (*size, *last)
 
 
+def _few_filters(dice):
+    """Its kernel's gradient slides over the output's."""
+    image, size, _ = _geometry(dice, dice.pick(8, 19, 32))
+    borders = [(dice.randint(0, 3), dice.randint(0, 3)) for _ in size]
+    options = dice.pick({}, {"padding": borders}, {"padding": "same", "dilation": dice.pick(1, 2)})
+    return functools.partial(nn.conv, **options), image, (*size, image[-1], dice.pick(1, 3, 9))
+
+
 def _three_by_three(dice):
     """What Winograd's way takes."""
     channels, filters = (dice.pick(16, 17, 24, 32, 70) for _ in range(2))
@@ -161,7 +169,8 @@ def check_sparse_gradients(dice, dtypes=("float32",)):
 
 WINDOWS = [_convolution, _pooling, _depthwise_strips, _padded, _pooled_convolution]
 PRODUCTS = [_convolution, _convolution, _three_by_three, _sequences, _depthwise_strips, _product]
-_USUAL = [_convolution, _product, _along_an_axis] * 2 + [_pooling, _three_by_three]
+PRODUCTS += [_few_filters]
+_USUAL = [_convolution, _product, _along_an_axis] * 2 + [_pooling, _three_by_three, _few_filters]
 _USUAL += [_depthwise_strips, _depthwise_strips, _padded, _convolution_and_maximum, _sequences]
 
 

@@ -16,6 +16,7 @@ from rabbet.compiler.passes.branches import select_instead_of_branching
 from rabbet.compiler.passes.caches import grow_caches
 from rabbet.compiler.passes.carries import split_carries
 from rabbet.compiler.passes.decomposition import decompose_for_device
+from rabbet.compiler.passes.few_filters import swap_for_few_filters
 from rabbet.compiler.passes.lookups import look_up_first
 from rabbet.compiler.passes.moments import moments_in_one_pass
 from rabbet.compiler.passes.narrow import read_narrow_weights
@@ -147,6 +148,7 @@ def rewrite_graph(graph: Graph, updates: int, device: Device) -> Graph:
     graph = pool_first(graph)
     graph = unpool_last(graph)
     graph = skip_zero_gradients(graph, device)
+    graph = swap_for_few_filters(graph, device)
     graph = update_used_rows(graph, updates)
     return decompose_for_device(graph, device)
 
