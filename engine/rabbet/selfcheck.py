@@ -31,7 +31,7 @@ def _functions(x: Tensor) -> list[Tensor]:
     unit, positive = rb.tanh(x) * 0.9, abs(x) + 0.5
     return [
         *(f(x) for f in (rb.exp, rb.expm1, rb.sin, rb.cos, rb.sinh, rb.cosh, rb.arctan, rb.erf)),
-        *(f(x) for f in (rb.floor, rb.ceil, rb.round, nn.sigmoid, nn.relu)),
+        *(f(x) for f in (rb.floor, rb.ceil, rb.round, nn.sigmoid, nn.relu, nn.gelu)),
         *(f(unit) for f in (rb.tan, rb.arcsin, rb.arccos)),
         *(f(positive) for f in (rb.log, rb.log1p, rb.sqrt)),
     ]

@@ -58,7 +58,7 @@ def with_kept_slope(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 
 def _gelu(x: Tensor) -> Tensor:
-    return x * (0.5 * ops.erf(x * math.sqrt(0.5)) + 0.5)
+    return x * ops.normal_cdf(x)
 
 
 def _approximate_gelu(x: Tensor) -> Tensor:

@@ -149,6 +149,8 @@ arctan2 = _op(
     lambda g, y, a, b: -g * a / (a * a + b * b),
 )
 erf = _op("erf", FLOATS, lambda g, y, x: g * (2 / math.sqrt(math.pi)) * exp(-(x * x)))
+# A GELU by way of `erf` takes a CPU a third longer.
+normal_cdf = _op("normal_cdf", FLOATS, lambda g, y, x: g * (math.tau**-0.5 * exp(-0.5 * x * x)))
 sigmoid = _op("sigmoid", FLOATS, lambda g, y, x: g * (y * (1 - y)))
 # x between 0 and a ceiling. The gradient reads only the output, so the input need not be kept.
 rectify = _op(

@@ -7,7 +7,7 @@ Nothing here knows whether a value is a scalar or a vector. A target's header su
     select(T, c, a, b)     a where c holds, else b
     constant(T, literal)   a literal as a value
     convert(T, x)          C's conversion
-    math(T, name, x...)    a function of <math.h>, `ipow`, `rectify` or `sigmoid`
+    math(T, name, x...)    a function of <math.h>, `ipow`, `normal_cdf`, `rectify` or `sigmoid`
     INFINITE               infinity, as a literal
     round_to(T, x)         a float32 value rounded to float16 or bfloat16
     round_result(T, x)     the same for arithmetic on halves, whose NaNs have no bits to lose
@@ -45,7 +45,7 @@ _ANY_DTYPE = {
 }
 _BITS = {"bitwise_and": "{0} & {1}", "bitwise_or": "{0} | {1}", "bitwise_xor": "{0} ^ {1}"}
 _UNARY_MATH = (
-    *("exp", "expm1", "log", "log1p", "sqrt", "erf", "sigmoid", "floor", "ceil"),
+    *("exp", "expm1", "log", "log1p", "sqrt", "erf", "normal_cdf", "sigmoid", "floor", "ceil"),
     *("sin", "cos", "tan", "sinh", "cosh", "tanh"),
 )
 _FLOAT = {

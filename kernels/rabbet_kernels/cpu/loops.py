@@ -16,7 +16,7 @@ from rabbet_kernels.ir.memory import View, merge_axes, row_major_strides
 from rabbet_kernels.ir.plan import Loop, Result, Step
 
 _SLOW_OPS = frozenset(
-    {"exp", "expm1", "log", "log1p", "erf", "sigmoid", "tanh", "power", "sin", "cos"}
+    {"exp", "expm1", "log", "log1p", "erf", "normal_cdf", "sigmoid", "tanh", "power", "sin", "cos"}
 )
 _SHORT_ROW, _AMPLE_ROW, _LONG_ROW = 4, 128, 512
 _SMALL_SHARE = 16

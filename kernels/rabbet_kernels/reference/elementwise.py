@@ -70,6 +70,10 @@ def erf(x: Array) -> Array:
     return np.copysign(total, x)
 
 
+def normal_cdf(x: Array) -> Array:
+    return 0.5 * erf(x * math.sqrt(0.5)) + 0.5
+
+
 _AS_IN_NUMPY = (
     *("add", "subtract", "multiply", "fmod", "negative", "abs", "maximum", "minimum"),
     *("equal", "not_equal", "less", "less_equal", "where"),
@@ -80,5 +84,6 @@ _AS_IN_NUMPY = (
 )
 KERNELS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _AS_IN_NUMPY},
-    **{kernel.__name__: kernel for kernel in (cast, divide, power, rectify, sigmoid, erf)},
+    **{kernel.__name__: kernel for kernel in (cast, divide, power, rectify)},
+    **{kernel.__name__: kernel for kernel in (sigmoid, erf, normal_cdf)},
 }

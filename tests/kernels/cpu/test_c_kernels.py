@@ -205,6 +205,17 @@ def test_sigmoid_is_within_four_ulp():
     np.testing.assert_allclose(on_c(nn.sigmoid, x), expected, rtol=4 * 2.0**-24, atol=1.2e-38)
 
 
+def test_gelu_is_within_an_ulp_of_its_input_and_vanishes_far_below_zero():
+    sizes = np.concatenate([np.geomspace(1e-30, 3e38, 20_001), np.linspace(0, 12, 100_000)])
+    x = np.concatenate([sizes, -sizes]).astype("float32")
+    actual = on_c(nn.gelu, x).numpy()
+    expected = x * (1 + oracles.erf(x.astype("float64") / np.sqrt(2))) / 2
+    assert (abs(actual - expected) <= 2.0**-23 * abs(x)).all()
+    assert not actual[x < -11].any()
+    special = on_c(nn.gelu, np.array([np.inf, -np.inf, np.nan], "float32"))
+    np.testing.assert_array_equal(special, [np.inf, np.nan, np.nan])
+
+
 @pytest.mark.parametrize("name", ["sin", "cos"])
 def test_sines_are_within_one_ulp_at_any_size(name):
     zeros = np.geomspace(1, 1e7, 20_000).round() * np.pi / 2

@@ -48,7 +48,7 @@ _SIXTHS = {"alpha": 1 / 6, "beta": 0.5}
 # A formula, the operator for it, and that one's attributes. `Swish` is left out, since runtimes
 # fuse its formula themselves, and ONNX Runtime runs that faster.
 _ACTIVATIONS: list[tuple[Pattern, str, dict[str, Any]]] = [
-    (x * (0.5 * Pattern("erf", x * math.sqrt(0.5)) + 0.5), "Gelu", {"approximate": "none"}),
+    (x * Pattern("normal_cdf", x), "Gelu", {"approximate": "none"}),
     (
         x * (0.5 * Pattern("tanh", _TANH_SCALE * (x + _CUBIC * (x * x * x))) + 0.5),
         "Gelu",

@@ -83,6 +83,10 @@ def erf(w: Writer, x: Term) -> Term:
     return w.op("Erf", w.cast(x, "float32"))  # ONNX Runtime has none for float64.
 
 
+def normal_cdf(w: Writer, x: Term) -> Term:
+    return w.op("Add", w.op("Mul", erf(w, w.op("Mul", x, math.sqrt(0.5))), 0.5), 0.5)
+
+
 def expm1(w: Writer, x: Term) -> Term:
     """Unlike exp(x) - 1, this is accurate near 0."""
     return w.op("Mul", w.op("Tanh", w.op("Mul", x, 0.5)), w.op("Add", w.op("Exp", x), 1))
@@ -107,5 +111,6 @@ RULES: dict[str, Callable[..., Term]] = {
     **{name: functools.partial(_direct, kind) for name, kind in _DIRECT.items()},
     **{f"bitwise_{k.lower()}": functools.partial(_bitwise, k) for k in ("And", "Or", "Xor")},
     **{rule.__name__: rule for rule in (cast, bitcast, not_equal, where, divide, fmod, rectify)},
-    **{rule.__name__: rule for rule in (left_shift, right_shift, erf, expm1, log1p, arctan2)},
+    **{rule.__name__: rule for rule in (left_shift, right_shift, expm1, log1p, arctan2)},
+    **{rule.__name__: rule for rule in (erf, normal_cdf)},
 }

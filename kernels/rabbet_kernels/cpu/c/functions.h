@@ -170,6 +170,20 @@ INLINE float32_v erf_float32(float32_v x) {
     return with_sign_of(x, fabs_float32(fused(rest, scale, scale - 1.0f)));
 }
 
+static inline float64_v normal_cdf_float64(float64_v x) { return 0.5 * erf_float64(x * 0.7071067811865476) + 0.5; }
+
+/* The tail beyond a is 2^(a * slope - 1). As with erf, its error is about an ulp of 1/2, however
+   small the tail. At the bound of a, the power reaches -127 and so the scale is 0. */
+INLINE float32_v normal_cdf_float32(float32_v x) {
+    const float32_v a = at_most(fabs_float32(x), FLOAT(10.185f)), a2 = a * a;
+    const float32_v high = POLYNOMIAL(a, -2.33494598e-6f, 3.37377787e-5f, -0.000161293647f, -0.000191703992f);
+    const float32_v slope = fused(high, a2 * a2, POLYNOMIAL(a, 0.00712686591f, -0.0525336154f, -0.459198296f, -1.151106f));
+    const float32_v shifted = fused(slope, a, FLOAT(SHIFTER - 1)), rest = fused(slope, a, (SHIFTER - 1) - shifted);
+    const float32_v power = POLYNOMIAL(rest, 0.000153533721f, 0.00133988773f, 0.00961843692f, 0.0555033237f, 0.240226477f, 0.693147182f, 1);
+    const float32_v tail = scale_of(shifted) * power;
+    return select(float32, x < 0.0f, tail, 1.0f - tail);
+}
+
 float sinf(float), cosf(float);
 OUT_OF_LINE float32_v each_lane(float function(float), float32_v x) { return LANEWISE(float32_v, function(x[l])); }
 

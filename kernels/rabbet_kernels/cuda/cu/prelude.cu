@@ -140,6 +140,7 @@ INLINE float rectify(float x, float top) {
 INLINE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 // In four instructions. Its error is about what the last bit of `x` would change.
 INLINE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+template <class T> INLINE T normal_cdf(T x) { return T(0.5) * erf(x * T(0.7071067811865476)) + T(0.5); }
 
 #define INFINITE __uint_as_float(0x7f800000)
 #define test(comparison) (comparison)
