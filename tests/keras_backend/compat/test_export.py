@@ -69,7 +69,7 @@ def test_each_op_matches_numpy_or_is_refused_by_name(name):
     refused = UNEXPORTABLE | {"bitcast", "sparse_conv_kernel_grad"}  # The last decomposes to one.
     is_wide = any(t in repr(graph) for t in ("complex", "uint64"))
     ops = {node.primitive.name for node in graph.nodes}
-    if is_wide or name == "assign" or ops & refused:
+    if is_wide or ops & refused:
         with pytest.raises(ValueError, match=r"^\w+ cannot be exported to ONNX"):
             to_onnx(*arguments)
         return
@@ -218,6 +218,13 @@ def test_a_refusal_names_its_cause_and_leaves_the_old_file(layer, message, expor
     with pytest.raises(ValueError, match=message):
         exported(model)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("kind", [layers.LSTM, layers.GRU, layers.SimpleRNN])
+def test_the_seed_of_a_recurrent_layers_dropout_is_no_state(kind, exported):
+    recurrent = kind(4, dropout=0.25, recurrent_dropout=0.5, return_sequences=True)
+    model = of((None, 3), layers.Bidirectional(recurrent), kind(2, dropout=0.1))
+    assert_agrees(exported(model), model, floats(2, 5, 3), floats(1, 9, 3))
 
 
 def test_state_is_refused(exported):

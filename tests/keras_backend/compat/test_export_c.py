@@ -227,6 +227,13 @@ def test_sizes_come_from_the_signature_and_an_unknown_batch_is_one(exported):
     assert shape(keras.Sequential([keras.Input((2,), batch_size=6), layers.ReLU()])) == "{6, 2}"
 
 
+@pytest.mark.parametrize("kind", [layers.LSTM, layers.GRU, layers.SimpleRNN])
+def test_the_seed_of_a_recurrent_layers_dropout_is_no_state(kind, exported):
+    recurrent = kind(4, dropout=0.25, recurrent_dropout=0.5, return_sequences=True)
+    model = of((5, 3), layers.Bidirectional(recurrent), kind(2, dropout=0.1))
+    assert_agrees(Program(exported(model), QUICKLY), model, floats(1, 5, 3))
+
+
 class Noisy(layers.Dropout):
     def call(self, x):
         return super().call(x, training=True)

@@ -18,17 +18,16 @@ from rabbet_kernels.ir.plan import Branch, Call, Plan, Repeat, Step, walk
 _PARAMETERS = "char *const *inputs, char *const *outputs, char *scratch, char *arena"
 
 
-def refusal(op: str, layer: str, reason: str) -> ValueError:
-    with context.using(layer=layer):
-        return ValueError(f"{locate(op)} cannot be exported to C: {reason}.")
-
-
 def refuse_host_calls(plan: Plan) -> None:
     for step in walk(plan.steps):
         if isinstance(step, Call):
             kinds = " and ".join(dict.fromkeys(_kind(x) for x in (*step.reads, *step.writes)))
             layer = step.work.layer if step.work else ""
-            raise refusal(step.op, layer, f"on {kinds} it runs in Python, and has no kernel")
+            with context.using(layer=layer):
+                raise ValueError(
+                    f"{locate(step.op)} cannot be exported to C: on {kinds} it runs in Python, "
+                    "and has no kernel."
+                )
 
 
 def _kind(view: View) -> str:

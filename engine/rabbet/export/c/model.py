@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 
 from rabbet.compiler.pipeline import compile_graph
 from rabbet.core.context import context
-from rabbet.core.graph import Graph
-from rabbet.core.simplify import simplify
 from rabbet.core.spec import Spec
 from rabbet.core.tensors import Tensor
 from rabbet.core.trace import tracing
-from rabbet.export.c.calls import Calls, refusal, refuse_host_calls
+from rabbet.export.assignments import without_assignments
+from rabbet.export.c.calls import Calls, refuse_host_calls
 from rabbet.export.c.folding import fold_scales
 from rabbet.export.c.interface import Interface, Port, check_types
 from rabbet.export.c.variants import TARGETS, Variant, condition, state_values
@@ -20,15 +19,6 @@ _NOTICE = (
     "/* A model that Rabbet has exported. Its kernels are Rabbet's, under the Apache License 2.0.\n"
     "   It builds with GCC or Clang: cc -O2 -march=native -c, and links with -lm. */"
 )
-
-
-def _without_assignments(graph: Graph, written: int) -> Graph:
-    assigned = {new for old, new in zip(graph.inputs, graph.outputs[:written]) if new is not old}
-    if assigned:
-        layers = (node.layer for node in graph.nodes if not assigned.isdisjoint(node.outputs))
-        reason = "a model there keeps no state from one call to the next, not even a random seed"
-        raise refusal("assign", next(layers, ""), reason)
-    return simplify(Graph(graph.inputs, graph.nodes, graph.outputs[written:]))
 
 
 def to_c(
@@ -42,12 +32,12 @@ def to_c(
     with context.outside_traces(), tracing(is_replayed=False) as trace:
         arguments = [trace.placeholder(Spec(x.shape, x.dtype)) for x in inputs]
         results = function(*arguments)
-    traced, cells, written = trace.finish(arguments, results)
-    graph = _without_assignments(traced, written)
+    traced = trace.finish(arguments, results)
+    graph = without_assignments(traced, "C")
     outputs = [Port(name, y.shape, y.dtype) for name, y in zip(name_outputs(), graph.outputs)]
     check_types("output", outputs)
 
-    graph, weights = fold_scales(graph, [cell.read_stored().array for cell in cells])
+    graph, weights = fold_scales(graph, [cell.read_stored().array for cell in traced.cells])
     calls, functions, arena_bytes = Calls(), list[str](), 0
     for target in TARGETS:
         with context.outside_traces():

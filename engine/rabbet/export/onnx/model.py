@@ -8,7 +8,7 @@ from onnx import helper
 
 from rabbet.compiler.passes.decomposition import decompose
 from rabbet.core.context import context
-from rabbet.core.graph import Graph
+from rabbet.export.assignments import without_assignments
 from rabbet.export.onnx.axis_names import distinct, name_axes
 from rabbet.export.onnx.overlay import overlay
 from rabbet.export.onnx.pipeline import prepare
@@ -18,15 +18,6 @@ from rabbet.export.onnx.translation import RULES, translate
 from rabbet.export.onnx.writer import Term, Writer, describe
 
 DEFAULT_OPSET, _LOWEST_OPSET = 19, 16
-
-
-def _refuse_assignments(w: Writer, graph: Graph, written: int) -> None:
-    assigned = {new for old, new in zip(graph.inputs, graph.outputs[:written]) if new is not old}
-    if assigned:
-        layers = (node.layer for node in graph.nodes if not assigned.isdisjoint(node.outputs))
-        w.op_name = "assign"
-        with context.using(layer=next(layers, "")):
-            raise w.refusal("a model there keeps no state from one call to the next")
 
 
 def build_model(
@@ -39,21 +30,19 @@ def build_model(
     if opset not in range(_LOWEST_OPSET, (latest := onnx.defs.onnx_opset_version()) + 1):
         raise ValueError(f"opset_version must be from {_LOWEST_OPSET} to {latest}, not {opset!r}.")
     traces = sample(function, inputs)
+    graphs = [without_assignments(trace, "ONNX") for trace in traces]
     with context.using(has_free_sizes=any(None in x.shape for x in inputs)):
-        graphs = [decompose(t.graph, lambda node: node.primitive.name in RULES) for t in traces]
-    traced, (_, cells, written) = overlay(graphs), traces[0]
-    graph = prepare(traced, [cell.read_stored().array for cell in cells], opset)
+        graphs = [decompose(graph, lambda node: node.primitive.name in RULES) for graph in graphs]
+    traced = overlay(graphs)
+    graph = prepare(traced, [cell.read_stored().array for cell in traces[0].cells], opset)
     names = distinct([*(x.name for x in inputs), *name_outputs()])
     w = Writer.for_model(opset, names)
 
     given = [Term(name, x.dtype, x.shape) for name, x in zip(names, graph.inputs)]
     results = translate(w, graph, list(map(w.define, graph.inputs, given)))
-    _refuse_assignments(w, traced, written)
     outputs = [
         w.output(w.cast(term, value.dtype), name)
-        for name, value, term in zip(
-            names[len(given) :], graph.outputs[written:], results[written:]
-        )
+        for name, value, term in zip(names[len(given) :], graph.outputs, results)
     ]
     labels = name_axes(traced, given, outputs)
     ends = [[describe(term, labels) for term in terms] for terms in (given, outputs)]
