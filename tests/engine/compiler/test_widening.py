@@ -64,7 +64,7 @@ def test_training_a_few_weights_keeps_its_activations_narrow(weights):
     adapter = rabbet.Variable(normal(2, 96))
 
     def step(x):
-        adapter.assign_add(layers(x, *weights)[:2].astype("float32"))
+        adapter.assign_add(layers(x, *weights).astype("float32").sum(0))
 
     assert kernels_of(step, 300, variables=4, updates=1).count("contract_halves") == 2
 
