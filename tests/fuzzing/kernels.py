@@ -74,6 +74,14 @@ def _depthwise_strips(dice):
     return functools.partial(nn.depthwise_conv, **options), image, (height, width, channels, 1)
 
 
+def _depthwise_sequences(dice):
+    """Several tasks share each."""
+    sequence = dice.randint(1, 2), dice.randint(20, 130), dice.pick(3, 16, 21)
+    options = dice.pick({"strides": 1}, {"strides": 2}, {"strides": 3}, {"dilation": 2})
+    convolve = functools.partial(nn.depthwise_conv, padding=dice.pick("same", "causal"), **options)
+    return convolve, sequence, (dice.pick(3, 4, 5, 7, 31), sequence[-1], 1)
+
+
 def _padded(dice):
     """The compiler folds the border into the window."""
     op, image, *kernel = dice.pick(_convolution, _three_by_three, _depthwise_strips, _pooling)(dice)
@@ -169,9 +177,10 @@ def check_sparse_gradients(dice, dtypes=("float32",)):
 
 WINDOWS = [_convolution, _pooling, _depthwise_strips, _padded, _pooled_convolution]
 PRODUCTS = [_convolution, _convolution, _three_by_three, _sequences, _depthwise_strips, _product]
-PRODUCTS += [_few_filters]
+PRODUCTS += [_few_filters, _depthwise_sequences]
 _USUAL = [_convolution, _product, _along_an_axis] * 2 + [_pooling, _three_by_three, _few_filters]
 _USUAL += [_depthwise_strips, _depthwise_strips, _padded, _convolution_and_maximum, _sequences]
+_USUAL += [_depthwise_sequences]
 
 
 def check_op(dice, kinds=(*_USUAL, *_USUAL, _pooled_convolution)):

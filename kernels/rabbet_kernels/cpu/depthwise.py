@@ -26,6 +26,7 @@ from rabbet_kernels.ir.window import Window, in_three_dimensions, tap_count
 
 _MAX_TAPS = 30_000  # Their offsets are listed in a thread's scratch.
 _MAX_PARTIAL_SUMS = 32
+_STRETCH_GRANULE = 24  # In pixels: whole strips, and whole tiles of depthwise.c.
 _PRODUCTS_PER_ELEMENT = 4  # That take as long as one element of a plain pass over memory.
 
 
@@ -56,6 +57,7 @@ class DepthwiseRun(NamedTuple):
 class DepthwiseArgs(Struct):
     rows: int
     rows_per_task: int
+    stretches: Partition  # Of a row. With several, a task has one row.
     channels: int
     direction: int  # A `Direction`.
     long_sum: int  # The additions after which a gradient's sums are set aside.
@@ -106,6 +108,19 @@ def _runs(phase: Phase, channels: int) -> Iterator[DepthwiseRun]:
         )
 
 
+def _pixel_work(pixels: View, window: Window) -> int:
+    return pixels.shape[-1] * max(tap_count(window), _PRODUCTS_PER_ELEMENT) // _PRODUCTS_PER_ELEMENT
+
+
+def _stretches(pixels: View, window: Window, may_cut: bool) -> Partition:
+    """A sequence is one row, which may be work enough for several threads."""
+    length = pixels.shape[-2]
+    if not may_cut or len(window) > 1:
+        return Partition(length, 1)
+    count = divide_work(length, _pixel_work(pixels, window)).pieces
+    return divide_evenly(length, count, _STRETCH_GRANULE)
+
+
 def _arguments(
     pixels: View, window: Window, rows_per_task: int, direction: Direction
 ) -> DepthwiseArgs:
@@ -129,6 +144,7 @@ def _arguments(
     return DepthwiseArgs(
         rows=math.prod(pixels.shape[:-2]),
         rows_per_task=rows_per_task,
+        stretches=_stretches(pixels, window, direction is Direction.FORWARD and rows_per_task == 1),
         channels=channels,
         direction=direction.value,
         long_sum=LONG_SUM,
@@ -144,9 +160,7 @@ def _arguments(
 
 
 def _divide_rows(pixels: View, window: Window) -> Partition:
-    rows, length = math.prod(pixels.shape[:-2]), math.prod(pixels.shape[-2:])
-    products = length * tap_count(window)
-    return divide_work(rows, max(products // _PRODUCTS_PER_ELEMENT, length))
+    return divide_work(math.prod(pixels.shape[:-2]), pixels.shape[-2] * _pixel_work(pixels, window))
 
 
 def _to_pixels(target: Target, call: Call, direction: Direction) -> list[Step]:
@@ -157,6 +171,7 @@ def _to_pixels(target: Target, call: Call, direction: Direction) -> list[Step]:
     reads = *contiguous([x], steps), *contiguous([kernel], steps, compute_dtype(kernel.dtype))
     chunk, tasks = _divide_rows(out, window)
     args = _arguments(out, window, chunk, direction)
+    tasks *= args.stretches.pieces
     launch = _LIBRARIES[name].launch(
         target, name, out.dtype, reads, (out,), args, tasks, result_columns=out.shape[-1]
     )

@@ -167,6 +167,23 @@ def test_convolution_and_pooling_over_many_tasks(groups):
     assert_close(on_c(gradient, *inputs), gradient(*inputs), 1e-10)
 
 
+@pytest.mark.parametrize("batch", [1, 300])
+@pytest.mark.parametrize(("taps", "stride"), [(3, 1), (5, 2), (33, 1), (4, 3)])
+def test_depthwise_convolution_of_long_sequences(batch, taps, stride):
+    def layer(x, kernel, bias):
+        return nn.relu(nn.depthwise_conv(x, kernel, strides=stride, padding="causal") + bias)
+
+    x, kernel, bias = (
+        normal(batch, 2001 if batch == 1 else 131, 67),
+        normal(taps, 67, 1),
+        normal(67),
+    )
+    padded = np.pad(x, [(0, 0), (taps - 1, 0), (0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, taps, 1)[:, ::stride]
+    expected = np.maximum(np.einsum("ntck,kc->ntc", windows, kernel[..., 0]) + bias, 0)
+    assert_close(on_c(layer, x, kernel, bias), expected, 1e-5)
+
+
 @pytest.mark.parametrize("shape", [(300_001,), (3, 70_001), (70_001, 3), (700, 37), (37, 41, 43)])
 def test_long_reductions_are_accurate(shape):
     x = normal(*shape) + 10

@@ -2,6 +2,7 @@
 #include "depthwise.h"
 
 #define DEPTHWISE_SUMS 6 /* Vectors of them that are under way at once. */
+#define LINE_VECTORS (VECTOR_BYTES < 64 ? 2 : 1) /* A long window evicts a cache line before it could come back for the rest. */
 #define MAX_PIXELS (16 * DEPTHWISE_SUMS)
 _Static_assert((2 * MAX_TAPS + MAX_PIXELS) * sizeof(Place) <= SCRATCH_BYTES, "the taps must fit a thread's scratch");
 
@@ -39,7 +40,7 @@ INLINE void sum_channel_tile(ChannelSums p, const int rows, const int vectors, i
 
 /* Fewer rows take more channels at once, so that as many sums are under way. */
 INLINE void sum_channel_rows(ChannelSums *p, const int rows) {
-    const int vectors = DEPTHWISE_SUMS / rows;
+    const int vectors = rows < DEPTHWISE_SUMS ? DEPTHWISE_SUMS / rows : LINE_VECTORS;
     const i64 channels = p->channels;
     for (; p->row_count >= rows; p->row_count -= rows, p->rows += rows) {
         i64 c = 0;
@@ -60,13 +61,18 @@ OUT_OF_LINE void sum_runs(const DepthwiseArgs *g, Row *row) {
     /* Strided runs may leave pixels out, and would fetch the row from memory in pieces. */
     if (g->direction == BACKWARD && g->width.stride > 1) __builtin_memset(row->pixels, 0, g->width.pixels * g->channels * sizeof(T));
     for (const DepthwiseRun *run = ITEMS(g->runs); run < ITEMS(g->runs) + g->runs.count; run++) {
-        i64 depth = 0;
+        i64 depth = 0, done = 0, end = run->pixels;
+        if (g->stretches.pieces > 1) { /* Only forward, where a run's pixels are neighbours. */
+            const i64 first = run->pixel / g->channels;
+            done = row->left > first ? row->left - first : 0, end = least(end, row->right - first);
+            if (done >= end) continue;
+        }
         for (const Place *line = row->lines; line < row->end; line++)
             for (i64 k = 0; k < run->taps; k++)
                 taps[depth++] = (Place){line->source + run->source + k * g->source_per_tap,
                                         line->own + run->weight + k * g->weight_step};
-        for (i64 done = 0; done < run->pixels; done += MAX_PIXELS) {
-            const i64 count = least(MAX_PIXELS, run->pixels - done);
+        for (; done < end; done += MAX_PIXELS) {
+            const i64 count = least(MAX_PIXELS, end - done);
             const T *a = row->sources + done * g->source_per_pixel;
             T *at = row->pixels + run->pixel + done * g->pixel_step;
             if (g->direction == TO_WEIGHTS) {

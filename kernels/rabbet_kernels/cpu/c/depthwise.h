@@ -20,6 +20,7 @@ typedef struct {
     Stored *pixels;
     T *weights;
     Place *lines, *end; /* The thread's scratch is free from `end` on. */
+    i64 left, right;    /* The task's own pixels. */
     i64 additions;      /* To each weight's gradient, since the sums were last set aside. */
 } Row;
 
@@ -68,6 +69,8 @@ INLINE void count_addition(const DepthwiseArgs *g, Row *row) {
    weights' gradient. Of that, each task writes two partial sums of its own. */
 INLINE int sum_rows(const DepthwiseArgs *g, char *const *operands, i64 task, Place *scratch, SumRow *sum_row) {
     Row row = {(Stored *)operands[0], (Stored *)operands[2], (T *)operands[1], scratch};
+    row.left = task % g->stretches.pieces * g->stretches.size, task /= g->stretches.pieces;
+    row.right = least(row.left + g->stretches.size, g->width.pixels);
     if (g->direction == TO_WEIGHTS) {
         const i64 size = 2 * kernel_size(g);
         row.pixels = (Stored *)operands[1];
@@ -82,7 +85,7 @@ INLINE int sum_rows(const DepthwiseArgs *g, char *const *operands, i64 task, Pla
         sum_row(g, &row);
         const i64 waiting = ++summed - finished;
         if (summed == end || waiting * length >= FINISHED_AT_ONCE)
-            run_epilogue(operands + 3, finished * width, 0, waiting * width, g->channels), finished = summed;
+            run_epilogue(operands + 3, finished * width + row.left, 0, waiting * (row.right - row.left), g->channels), finished = summed;
     }
     return 0;
 }

@@ -110,10 +110,10 @@ INLINE void strip_to_weights(const Strip s, const Form f) {
 INLINE void sum_strips(const DepthwiseArgs *g, Row *row, const Form f) {
     const DepthwiseSpan width = g->width;
     const i64 channels = g->channels;
-    const Stored *upcoming = row->sources + width.sources * channels;
+    const Stored *upcoming = row->sources + (width.sources + row->left * f.stride) * channels;
     if (row->lines < row->end) upcoming += (f.direction == BACKWARD ? row->lines : row->end - 1)->source;
     /* Backward, a strip starts at a pixel that the first tap reaches. */
-    for (i64 pixel = f.direction == BACKWARD ? -(width.low % f.stride) : 0; pixel < width.pixels; pixel += STRIP) {
+    for (i64 pixel = f.direction == BACKWARD ? -(width.low % f.stride) : row->left; pixel < row->right; pixel += STRIP) {
         const i64 source = f.direction == BACKWARD ? (pixel + width.low) / f.stride - taps_behind(f) : pixel * f.stride - width.low;
         const Strip s = {row->sources + source * channels, upcoming, row->pixels + pixel * channels, row->weights,
                          row->lines, row->end, channels, {-source, width.sources - source}, {-pixel, width.pixels - pixel}};
