@@ -18,9 +18,10 @@ MAX_LENGTH = 4096  # Of the part of a line that is decoded at once.
 
 
 class Format(enum.IntEnum):
-    """Of the weights along a line. A SHARED byte has a code for each of several lines."""
+    """Of the weights along a line. Those AS a half are float32, and are rounded as they are read.
+    A SHARED byte has a code for each of several lines."""
 
-    PLAIN, BFLOAT16, FLOAT16, BYTES, NIBBLES, CRUMBS, SHARED = range(7)
+    PLAIN, AS_BFLOAT16, AS_FLOAT16, BFLOAT16, FLOAT16, BYTES, NIBBLES, CRUMBS, SHARED = range(9)
 
 
 class Direction(enum.IntEnum):
@@ -30,6 +31,7 @@ class Direction(enum.IntEnum):
 
 
 FLOAT_FORMATS = {"float32": Format.PLAIN, "bfloat16": Format.BFLOAT16, "float16": Format.FLOAT16}
+_ROUNDED_FORMATS = {"bfloat16": Format.AS_BFLOAT16, "float16": Format.AS_FLOAT16}
 _PACKED_FORMATS = {1: Format.BYTES, 2: Format.NIBBLES, 4: Format.CRUMBS}
 FORMAT_CONSTANTS = {x.name: x.value for x in Format}
 CONSTANTS = {"MAX_LENGTH": MAX_LENGTH, **FORMAT_CONSTANTS} | {x.name: x.value for x in Direction}
@@ -135,10 +137,11 @@ def _decoding(product: NarrowProduct, along: int) -> Decoding:
 
     is_shared = coding.per_byte > 1 and coding.packed_axis != along
     of_integers = Format.SHARED if is_shared else _PACKED_FORMATS[coding.per_byte]
+    rounded = _ROUNDED_FORMATS.get(coding.dtype) if stored == "float32" else None
     scales, zeros = steps(product.scales), steps(product.zeros)
     return Decoding(
         bits=product.bits,
-        format=FLOAT_FORMATS.get(stored, of_integers),
+        format=rounded or FLOAT_FORMATS.get(stored, of_integers),
         is_signed=stored == "int8",
         rounding=FLOAT_FORMATS.get(coding.dtype, Format.PLAIN),
         groups=direction(coding.grouped_axis),

@@ -11,11 +11,13 @@ from rabbet_kernels.cpu.decoding import (
 )
 from rabbet_kernels.cpu.few_rows import MAX_ROWS, launches, library_of
 from rabbet_kernels.cpu.target import Target
+from rabbet_kernels.ir.dtypes import HALVES
 from rabbet_kernels.ir.narrow import COLUMNS, DEPTH, NarrowProblem, NarrowProduct
 from rabbet_kernels.ir.plan import Step
 
 _MIN_SIDE = 32
 _MIN_FLOATS = 1 << 14  # Fewer stay in cache, where the microkernel does as well.
+_MIN_HALVES_FOR_A_TILE = 1 << 18  # With rows for a tile, it does better on more, as in an RNN.
 _DECODED_LENGTH = 1024  # A step's lines then stay in the L1 cache, as floats.
 
 FLOATS = library_of("few_narrow_rows.c", ("sum_of_narrow_rows", "narrow_dot_products"), "float32")
@@ -26,7 +28,8 @@ INT8 = library_of(
 
 def suits(problem: NarrowProblem) -> bool:
     rows, depth, columns, codes_dtype, _ = problem
-    is_small = codes_dtype in FLOAT_FORMATS and depth * columns < _MIN_FLOATS
+    fewest = _MIN_HALVES_FOR_A_TILE if codes_dtype in HALVES and rows >= 4 else _MIN_FLOATS
+    is_small = codes_dtype in FLOAT_FORMATS and depth * columns < fewest
     return rows <= MAX_ROWS and min(depth, columns) >= _MIN_SIDE and not is_small
 
 
@@ -40,7 +43,7 @@ def few_narrow_rows(target: Target, product: NarrowProduct) -> list[Step]:
         return copies + launches(target, INT8, reads, c, weights, MAX_LENGTH)
 
     if product.codes.dtype in FLOAT_FORMATS:
-        is_rounded = coding.dtype not in (product.codes.dtype, "float32")
+        is_rounded = {product.codes.dtype, coding.dtype} == set(HALVES)  # From one to the other.
     else:
         is_rounded = coding.dtype != "float32" and bool(decoding.groups or decoding.divisors)
     # The loops apply a scale to a part of a sum, and a divisor to a whole line or a whole sum.

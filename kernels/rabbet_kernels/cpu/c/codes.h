@@ -15,11 +15,13 @@ INLINE Vector load_codes(const int format, const char *line, i64 v, Fields field
    is 1. Subtracting the offset then takes the zero point along, and nothing has to be converted. */
 typedef struct { uint32_v shifts, mask, flips; float offset; } Fields;
 
+#define EACH_FORMAT(F) F(PLAIN) F(AS_BFLOAT16) F(AS_FLOAT16) F(BFLOAT16) F(FLOAT16) F(BYTES) F(NIBBLES) F(CRUMBS) /* But SHARED. */
+
 INLINE int is_integer(const int format) { return format >= BYTES; }
 
 /* Along a line. A SHARED byte has its other fields in the neighbouring lines. */
 INLINE int code_bits(const int format) {
-    return format == PLAIN ? 32 : !is_integer(format) ? 16 : format == NIBBLES ? 4 : format == CRUMBS ? 2 : 8;
+    return format < BFLOAT16 ? 32 : !is_integer(format) ? 16 : format == NIBBLES ? 4 : format == CRUMBS ? 2 : 8;
 }
 
 INLINE Fields fields_of(int bits, int is_signed) {
@@ -54,6 +56,8 @@ INLINE Vector load_codes(const int format, const char *line, i64 v, Fields field
     const int bytes = LANES * code_bits(format) / 8;
     const char *p = line + v * bytes;
     if (format == PLAIN) return *(const Vector *)p;
+    if (format == AS_BFLOAT16) return round_to(bfloat16, *(const Vector *)p);
+    if (format == AS_FLOAT16) return round_to(float16, *(const Vector *)p);
     if (format == BFLOAT16) return load_bfloat16((const bfloat16_s *)p);
     if (format == FLOAT16) return load_float16((const float16_s *)p);
     const uint32_v words = bytes == LANES ? widen_bytes(p) : spread_words(p, bytes);

@@ -85,7 +85,7 @@ INLINE void decode_format(const int format, const char *codes, i64 length, i64 l
 
 OUT_OF_LINE void decode(int format, const char *codes, i64 length, i64 line_bytes, const Fields *fields, const Vector *biases, Vector *to) {
 #define CASE(known) case known: decode_format(known, codes, length, line_bytes, *fields, biases, to); break;
-    switch (format) { CASE(PLAIN) CASE(BFLOAT16) CASE(FLOAT16) CASE(BYTES) CASE(NIBBLES) CASE(CRUMBS) CASE(SHARED) }
+    switch (format) { EACH_FORMAT(CASE) CASE(SHARED) }
 #undef CASE
 }
 
@@ -151,7 +151,7 @@ OUT_OF_LINE void decode_stretch(const Stretch *stretch, Decoder *decoder, i64 li
     }
     const char *codes = stretch->codes + stored * line_bytes + bytes_of(d->format, stretch->start);
     decode(d->format, codes, length, line_bytes, &decoder->fields, decoder->biases, weights);
-    if (!is_integer(d->format) && d->format != d->rounding) apply(d->rounding, ROUND, weights, 0, 0, length);
+    if (code_bits(d->format) == 16 && d->format != d->rounding) apply(d->rounding, ROUND, weights, 0, 0, length);
     if (d->groups) apply(d->rounding, MULTIPLY, weights, decoder->scales, 1, length);
     if (d->divisors) apply(d->rounding, DIVIDE, weights, stretch->divisors + (d->divisors == ALONG ? stretch->start : line), d->divisors == ALONG, length);
 }

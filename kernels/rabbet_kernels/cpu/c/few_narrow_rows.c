@@ -3,7 +3,6 @@
 #include "word_loops.h"
 
 #define MAX_SUMS (MAX_SUMMED_ROWS * MAX_LENGTH / LANES)
-#define EACH_FORMAT(F) F(PLAIN) F(BFLOAT16) F(FLOAT16) F(BYTES) F(NIBBLES) F(CRUMBS)
 
 typedef struct {
     Vector sums[MAX_SUMS], totals[MAX_SUMS], decoded[STREAMS][MAX_LENGTH / LANES];
