@@ -93,6 +93,22 @@ def narrowest_vectors():
     return mock.patch.object(devices, "cpu", _narrowest_device)
 
 
+@functools.cache
+def _with_quick_halves(base, halves):
+    device = CpuDevice(target=base.target._replace(quick_halves=halves))
+    device.supply = base.supply
+    return device
+
+
+def multiplying_pairs(in_pairs):
+    """As a CPU with or without bfloat16 instructions. Vectors narrower than theirs emulate them."""
+    base = devices.cpu()
+    if in_pairs and base.target.vector_bytes == 64 and not base.target.quick_halves:
+        base = _narrowest_device()
+    device = _with_quick_halves(base, ("bfloat16",) if in_pairs else ())
+    return mock.patch.object(devices, "cpu", lambda: device)
+
+
 @contextlib.contextmanager
 def poisoned_memory():
     """A temporary or a result that the run has not written reads as NaN, or -1."""

@@ -8,7 +8,7 @@ import functools
 import numpy as np
 
 import rabbet as rb
-from fuzzing import attention, kernels
+from fuzzing import attention, harness, kernels
 from fuzzing.common import assert_all_agree, assert_equal, pulled_back, signs, tensors
 from fuzzing.operands import disguised
 from rabbet import nn
@@ -136,9 +136,9 @@ def _pooling(dice):
     return functools.partial(pool, strides=dice.pick(1, 2, 3, 4), **options), shape
 
 
-def check_halves(dice):
+def check_halves(dice, dtypes=HALVES):
     op, *shapes = dice.pick(_large_product, _large_product, _pooling, *kernels.PRODUCTS)(dice)
-    dtype = dice.choice(HALVES)
+    dtype = dice.choice(dtypes)
     arrays, views = zip(*(disguised(dice, shape, dtype, most=1) for shape in shapes))
     # A view's own gradient would add up halves, in an order that matters.
     program = pulled_back(op, signs(dice))
@@ -146,7 +146,8 @@ def check_halves(dice):
     def on_views(*arrays):
         return program(*(view(x) for view, x in zip(views, arrays)))
 
-    assert_all_agree(on_views, tensors(*arrays))
+    with harness.multiplying_pairs(dice.chance(0.6)):
+        assert_all_agree(on_views, tensors(*arrays))
 
 
 def check(dice):

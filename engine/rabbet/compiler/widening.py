@@ -2,7 +2,7 @@
 
 The halves around a product are kept in buffers of float32. They are rounded all the same: by the
 loop that writes an operand, and by each loop that reads the result. Training leaves them narrow,
-since it must keep them all for the backward pass.
+since it must keep them all for the backward pass. So does a device that is quicker on them.
 """
 
 import dataclasses
@@ -31,6 +31,7 @@ def widen_products(plan: Plan, updates: int, device: Device) -> Plan:
         for step in plan.steps
         if isinstance(step, Call) and step.op in device.epilogue_ops
         if step.reads[0].size and step.reads[-1].dtype in HALVES
+        if step.writes[0].dtype not in device.quick_halves
         if all(view.buffer in copyable for view in step.reads[1:])
     }
     if not any(call.reads[1:] for call in calls):  # Pooling alone is not worth it.

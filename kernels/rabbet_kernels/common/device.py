@@ -41,6 +41,7 @@ class Device(ABC):
     # Whether launches and passes over memory are so dear that arithmetic should be spent on them.
     saves_passes = False
     reads_narrow_keys = False  # Whether attention takes 16-bit keys and values with wider queries.
+    quick_halves: Collection[str] = ()  # Those that it multiplies faster than prepared floats.
     spare_bytes = 0  # What a step may keep alive before it spends time to save memory.
     workspaces: WorkspacePool[Any]
     epilogue_ops: Collection[str] = ()  # The primitives whose kernels may take an `Epilogue`.

@@ -36,7 +36,7 @@ class CpuDevice(Device):
     def __init__(self, sharers: int = 1, target: Target | None = None) -> None:
         """Given a target, it needs no library or compiler until a plan is loaded."""
         self.target = target or self.supply.target(thread_count(sharers))
-        self.kernels = kernels_for(self.target)
+        self.kernels, self.quick_halves = kernels_for(self.target), self.target.quick_halves
         self.workspaces = WorkspacePool(arrays.allocate)
         self._slabs, self._recycler = Slabs(), Recycler()
 
@@ -70,7 +70,7 @@ class CpuDevice(Device):
         return attention.fuses(problem)
 
     def multiplies_narrow(self, problem: NarrowProblem) -> bool:
-        return narrow.suits(problem)
+        return narrow.suits(self.target, problem)
 
     def expand_loop(self, loop: Loop) -> list[Step]:
         return transposing_copy(self.target, loop) or expand_loop(self.target, loop)

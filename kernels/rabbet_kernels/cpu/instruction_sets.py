@@ -45,9 +45,19 @@ INSTRUCTION_SETS = (
 )
 
 
+def _has(feature: str) -> bool:
+    """NumPy has asked the CPU and the system."""
+    return bool(np._core._multiarray_umath.__cpu_features__.get(feature))  # type: ignore[attr-defined]
+
+
 def supported() -> list[InstructionSet]:
-    """Those that this process can run, best first. NumPy has asked the CPU and the system."""
+    """Those that this process can run, best first."""
     if sys.maxsize < 1 << 32:
         return []
-    has = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
-    return [each for each in INSTRUCTION_SETS if all(map(has.get, each.features))]
+    return [each for each in INSTRUCTION_SETS if all(map(_has, each.features))]
+
+
+def quick_halves(vector_bytes: int) -> tuple[str, ...]:
+    """Intel's CPUs that also have AVX512-FP16 are slower with `vdpbf16ps` than with floats."""
+    is_quick = vector_bytes == 64 and _has("AVX512BF16") and not _has("AVX512FP16")
+    return ("bfloat16",) if is_quick else ()

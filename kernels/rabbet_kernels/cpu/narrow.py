@@ -9,8 +9,8 @@ from rabbet_kernels.ir.plan import Call, Step
 DTYPES = ("float32", "int8", *HALVES)
 
 
-def suits(problem: NarrowProblem) -> bool:
-    return few_narrow_rows.suits(problem) or narrow_contraction.suits(problem)
+def suits(target: Target, problem: NarrowProblem) -> bool:
+    return few_narrow_rows.suits(problem) or narrow_contraction.suits(target, problem)
 
 
 def narrow_matmul(target: Target, call: Call) -> list[Step]:

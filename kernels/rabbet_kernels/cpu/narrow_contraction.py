@@ -1,5 +1,6 @@
 """Launches of the products that convert their operands block by block: narrow_contraction.c for
-halves and coded weights, and contraction_of_bytes.c for int8."""
+halves and coded weights, contraction_of_pairs.c for bfloat16, and contraction_of_bytes.c for int8.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -29,6 +30,7 @@ from rabbet_kernels.ir.plan import Loop, Step
 _MAX_COLUMNS, _MAX_KEPT_SUMS = 1024, 80 << 10  # Of a block.
 _MAX_WIDENED_AHEAD = 1 << 22  # Elements of b, such as an RNN's weights. A larger copy is too dear.
 _ROWS_WORTH_A_CAST = 256
+_ROWS_WORTH_PAIRING = 16  # On each call, where b could be widened once.
 _WHOLE_WORD = 4  # So many depths end on a byte of codes, and on a word of bytes.
 
 
@@ -57,11 +59,13 @@ class ContractBytesArgs(Struct):
     b_end: int
 
 
+_CONSTANTS = {**contraction.CONSTANTS, **decoding.CONSTANTS, "MAX_KEPT_SUMS": _MAX_KEPT_SUMS}
 FLOATS = Library(
     ("narrow_contraction.c",),
     {"contract_halves": ContractHalvesArgs, "contract_codes": ContractCodesArgs},
-    {**contraction.CONSTANTS, **decoding.CONSTANTS, "DECODES": 1, "MAX_KEPT_SUMS": _MAX_KEPT_SUMS},
+    {**_CONSTANTS, "DECODES": 1},
 )
+PAIRS = Library(("contraction_of_pairs.c",), {"contract_pairs": ContractHalvesArgs}, _CONSTANTS)
 BYTES = Library(
     ("contraction_of_bytes.c",),
     {"contract_bytes": ContractBytesArgs},
@@ -99,7 +103,7 @@ def _launches(
     parts = depth_parts(product, conversion.depth_granule)
     product, written, after = in_parts(target, contraction.LIBRARY, product, parts.pieces)
     args = contract_args(target, product, parts, b_panels, conversion)
-    launch = (BYTES if name in BYTES.kernels else FLOATS).launch(
+    launch = next(each for each in (FLOATS, PAIRS, BYTES) if name in each.kernels).launch(
         target,
         name,
         product.accumulator,
@@ -116,7 +120,10 @@ def _launches(
 def contract_halves(target: Target, product: Product) -> list[Step]:
     """For b and c of one 16-bit dtype, and an a of that or of float32."""
     (a, b, c), before, after = product[:3], list[Step](), list[Step]()
-    product = product._replace(pack_b_ahead=product.pack_b_ahead and b.size <= _MAX_WIDENED_AHEAD)
+    may_widen_ahead = product.pack_b_ahead and b.size <= _MAX_WIDENED_AHEAD
+    repays_pairing = product.rows >= _ROWS_WORTH_PAIRING or not may_widen_ahead
+    in_pairs = a.dtype in target.quick_halves and repays_pairing
+    product = product._replace(pack_b_ahead=may_widen_ahead and not in_pairs)
     if depth_parts(product).pieces > 1:
         product = product._replace(c=View.fresh(c.shape, product.accumulator))
         after.append(Loop.copy(product.c, c))
@@ -128,17 +135,20 @@ def contract_halves(target: Target, product: Product) -> list[Step]:
         return _halves_args(args, a, b, c_dtype)
 
     kept_sums = _MAX_KEPT_SUMS if c_dtype in HALVES else 0
-    conversion = Conversion(a.dtype in HALVES, most_columns=_MAX_COLUMNS, kept_sums=kept_sums)
-    steps = _launches(target, "contract_halves", product, (a, b), conversion, wrap, b_panels)
+    name, depths = ("contract_pairs", 2) if in_pairs else ("contract_halves", 1)
+    conversion = Conversion(a.dtype in HALVES, depths, depths, _MAX_COLUMNS, kept_sums)
+    steps = _launches(target, name, product, (a, b), conversion, wrap, b_panels)
     return [*before, *steps, *after]
 
 
-def suits(problem: NarrowProblem) -> bool:
+def suits(target: Target, problem: NarrowProblem) -> bool:
     """Floats stay in a `matmul`, which rounds its own result. If they must be cast, then enough
-    rows repay a pass for that."""
+    rows repay a pass for that, as does a quicker kernel."""
     if problem.codes_dtype not in FLOAT_FORMATS:
         return True
-    return problem.codes_dtype != problem.coding.dtype and problem.rows < _ROWS_WORTH_A_CAST
+    if problem.coding.dtype in (problem.codes_dtype, *target.quick_halves):
+        return False
+    return problem.rows < _ROWS_WORTH_A_CAST
 
 
 def contract_weights(target: Target, narrow: NarrowProduct) -> list[Step]:

@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Collection
 
 from rabbet_kernels.cpu.cache import KernelCache, address_in
+from rabbet_kernels.cpu.instruction_sets import quick_halves
 from rabbet_kernels.cpu.launch import Kernel
 from rabbet_kernels.cpu.machine import cache_bytes
 from rabbet_kernels.cpu.prebuilt import load_prebuilt
@@ -31,7 +32,9 @@ class Supply:
     def target(self, threads: int) -> Target:
         assumed = Target(self.toolchain.vector_bytes, self.toolchain.vector_registers, threads)
         return assumed._replace(
-            l1_bytes=cache_bytes(1) or assumed.l1_bytes, l2_bytes=cache_bytes(2) or assumed.l2_bytes
+            l1_bytes=cache_bytes(1) or assumed.l1_bytes,
+            l2_bytes=cache_bytes(2) or assumed.l2_bytes,
+            quick_halves=quick_halves(assumed.vector_bytes),
         )
 
     def functions(self, kernels: Collection[Kernel]) -> dict[Kernel, int]:

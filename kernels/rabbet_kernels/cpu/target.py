@@ -19,6 +19,7 @@ class Target(NamedTuple):
     # tile or of one vector. Targets that have the same can share their prepared weights, and a CPU
     # whose vectors are no wider can prepare them.
     shared_panel_bytes: int = 0
+    quick_halves: tuple[str, ...] = ()  # Those that it multiplies in pairs, faster than float32.
 
     @property
     def tile_vectors(self) -> int:

@@ -14,6 +14,7 @@ from rabbet import nn
 from rabbet.compiler.passes.narrow.primitive import narrow_matmul
 from rabbet.compiler.pipeline import compile_graph
 from rabbet.runtime import devices
+from rabbet_kernels.cpu import instruction_sets
 from rabbet_kernels.cpu.device import CpuDevice
 from rabbet_kernels.ir.dtypes import HALVES
 from rabbet_kernels.ir.narrow import Coding
@@ -52,6 +53,41 @@ def test_the_narrowest_vectors_decode_every_form():
     with harness.narrowest_vectors():
         for seed in range(25):
             narrow_operands.check_weights(Dice(seed))
+
+
+def test_bfloat16_is_multiplied_in_pairs_in_any_layout():
+    for seed in range(20):
+        narrow_operands.check_halves(Dice(seed), ["bfloat16"])
+
+
+@pytest.mark.parametrize("turns_a", [False, True])
+@pytest.mark.parametrize("turns_b", [False, True])
+def test_the_last_pair_of_an_odd_depth_takes_in_nothing_beyond_it(turns_a, turns_b):
+    """A zero comes second in most pairs, which as one float would be subnormal."""
+    a, b = np.full((40, 40), np.inf), np.full((40, 40), np.nan)
+    a[:, :33], b[:33] = np.arange(1, 34) % 2, np.arange(40) % 5
+    stored = [rabbet.tensor(x, "bfloat16") for x in (a.T if turns_a else a, b.T if turns_b else b)]
+
+    @rabbet.jit
+    def product(a, b):
+        return (a.T if turns_a else a)[:, :33] @ (b.T if turns_b else b)[:33]
+
+    with harness.multiplying_pairs(True):
+        np.testing.assert_array_equal(product(*stored).astype("float32"), a[:, :33] @ b[:33])
+
+
+@pytest.mark.parametrize(
+    ("features", "vector_bytes", "expected"),
+    [
+        ({"AVX512BF16"}, 64, ("bfloat16",)),
+        ({"AVX512BF16"}, 32, ()),
+        ({"AVX512BF16", "AVX512FP16"}, 64, ()),
+        (set(), 64, ()),
+    ],
+)
+def test_only_a_cpu_that_gains_multiplies_pairs(features, vector_bytes, expected, monkeypatch):
+    monkeypatch.setattr(instruction_sets, "_has", features.__contains__)
+    assert instruction_sets.quick_halves(vector_bytes) == expected
 
 
 def test_a_sum_of_int8_is_exact_beyond_what_float32_holds():

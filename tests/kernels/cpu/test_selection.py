@@ -140,6 +140,20 @@ def test_a_kernel_refuses_the_arguments_of_another():
         Toolchain().run(["-fsyntax-only"], library_source(mistaken, SSE2, "float32").text)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "matrix products, bfloat16",
+        "matrix products, float16",
+        "2 x 3 convolution of many channels, bfloat16",
+    ],
+)
+def test_only_bfloat16_is_multiplied_in_pairs(name):
+    function, inputs = selfcheck.prepare(selfcheck.PROBES[name])
+    found = launches(AVX512._replace(quick_halves=("bfloat16",)), function, *inputs)
+    assert ("contract_pairs" in {launch.kernel.name for launch in found}) == ("bfloat16" in name)
+
+
 @pytest.mark.compiler
 def test_the_sources_for_one_element_type_compile_as_one_file():
     sources = {library_source(indexing.RANDOM, SSE2, "float32"): None}
@@ -149,7 +163,7 @@ def test_the_sources_for_one_element_type_compile_as_one_file():
         sources.update(dict.fromkeys(found))
     text = "\n".join(source.text for source in sources)
     unused = {path.name for path in SOURCES.glob("*.c") if f'"{path.name}"' not in text}
-    assert unused == {"interpreter.c", "runtime.c"}
+    assert unused == {"interpreter.c", "runtime.c", "contraction_of_pairs.c"}  # No export has them.
     text = "\n".join(s.text for s in sources if s.text.startswith("#define T float\n"))
     toolchain = Toolchain()
     toolchain.command.remove("-w")  # Redefining a macro is only a warning.

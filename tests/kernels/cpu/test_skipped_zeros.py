@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import rabbet
+from fuzzing import harness
 from helpers import assert_close, normal
 from rabbet import nn
 from rabbet_kernels.ir.dtypes import HALVES, NUMPY
@@ -42,7 +43,9 @@ def test_a_row_has_the_same_sums_among_sparse_rows_as_among_dense_ones(rows, dep
 @pytest.mark.parametrize("half", HALVES)
 def test_sums_of_halves_are_rounded_once(rows, depth, columns, half):
     a, b = np.round(8 * sparse(rows, depth)), np.round(8 * normal(depth, columns))
-    for found in each_layout(a.astype(NUMPY[half]), b.astype(NUMPY[half])):
+    with harness.multiplying_pairs(False):
+        results = each_layout(a.astype(NUMPY[half]), b.astype(NUMPY[half]))
+    for found in results:
         np.testing.assert_array_equal(found, (a @ b).astype(NUMPY[half]), strict=True)
 
 
@@ -52,7 +55,8 @@ def test_zeros_are_skipped_only_where_they_are_many(dtype):
     b = np.full((64, 1024), 1e-19, NUMPY[dtype])
     for a, is_skipped in ((sparse(256, 64), True), (normal(256, 64), False)):
         a[100], a[100, :2] = 0, (1.5e-19, -1.6e-19)
-        found = each_layout(a.astype(b.dtype), b)
+        with harness.multiplying_pairs(False):  # Pairs skip nothing.
+            found = each_layout(a.astype(b.dtype), b)
         assert [np.signbit(c[100, 0]) for c in found] == [is_skipped] * 4
 
 

@@ -13,11 +13,15 @@
 /* Room for a whole square after the last depth, and for a row ahead of each panel. */
 #define PANELS_OVERHANG (MAX_PACKED / 16)
 
+#ifndef TILE_FETCHES
+#define TILE_FETCHES 1 /* At each depth. */
+#endif
+
 typedef struct {
     T panels[MAX_PACKED + PANELS_OVERHANG], a_packed[MAX_DEPTH_BLOCK * TILE_ROWS];
     i64 a_packed_rows[TILE_ROWS], a_packed_depths[MAX_DEPTH_BLOCK];
     i64 a_rows[MAX_ROW_BLOCK + MAX_BAND_ROWS + SPARE_ROWS], c_rows[MAX_ROW_BLOCK + TILE_ROWS];
-    i64 a_depths[2 * MAX_DEPTH_BLOCK /* Of bytes. */], b_depths[MAX_DEPTH_BLOCK];
+    i64 a_depths[2 * MAX_DEPTH_BLOCK], b_depths[2 * MAX_DEPTH_BLOCK]; /* A T may hold several depths. */
 } ContractScratch;
 _Static_assert(sizeof(ContractScratch) <= SCRATCH_BYTES, "a block must fit a thread's scratch");
 
@@ -62,7 +66,7 @@ INLINE void contract_tile(const Block *block, i64 top, const int rows, const int
     EACH_LINE(__builtin_prefetch(block->c + line, 1));
     if (block->stages.operands[RESIDUAL]) EACH_LINE(__builtin_prefetch(block->stages.operands[RESIDUAL] + block->offset + line, 0, 2));
     multiply_tile(sums, rows, vectors, block->depth, block->a, listed(block->a_rows + top), listed(block->a_depths),
-                  block->panel, block->b_stride, vector_stride(block), 1, block->fetches.first, 0);
+                  block->panel, block->b_stride, vector_stride(block), TILE_FETCHES, block->fetches.first, 0);
     finish_tile(block, top, sums, rows, vectors);
 }
 

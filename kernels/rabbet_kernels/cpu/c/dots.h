@@ -1,4 +1,4 @@
-/* The instructions that add several products of small integers to each 32-bit lane. All are exact.
+/* The instructions that add several products to each 32-bit lane. Those of integers are exact.
    They are spelled in assembly, since each compiler has its own names for their builtins. */
 #pragma once
 #include "kernel.h"
@@ -45,6 +45,18 @@ INLINE Dots dot_quads(Dots sums, Dots x, Dots y) {
     return sums;
 }
 #endif
+
+/* Each lane of x and y holds two bfloat16. Only a CPU with AVX512-BF16 can run the widest form.
+   The others let any CPU test the code around it. */
+typedef float FloatDots __attribute__((vector_size(VECTOR_BYTES), aligned(4)));
+INLINE FloatDots dot_bfloat16_pairs(FloatDots sums, Dots x, Dots y) {
+#if VECTOR_BYTES == 64 && defined(__AVX512F__)
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(x), "v"(y));
+    return sums;
+#else
+    return sums + (FloatDots)(x & ~0xffff) * (FloatDots)(y & ~0xffff) + (FloatDots)(x << 16) * (FloatDots)(y << 16);
+#endif
+}
 
 /* Compilers take several instructions for each of these. */
 #if (VECTOR_BYTES == 64 && defined(__AVX512BW__)) || (VECTOR_BYTES == 32 && defined(__AVX2__))

@@ -13,7 +13,7 @@
 #define SPLITS_PANELS (PANEL_BYTES < TILE_VECTORS * VECTOR_BYTES)
 typedef Vector TileSums[MAX_TILE_ROWS][MAX_TILE_VECTORS];
 
-/* A kernel of small integers has several depths in each T, and so its own arithmetic. */
+/* A kernel that has several depths in each T brings its own arithmetic. */
 #ifndef MULTIPLY_ADD
 #define MULTIPLY_ADD(sums, a, b) ((sums) + (a) * (b))
 #define FIRST_SUMS(panel) ((Vector){0})

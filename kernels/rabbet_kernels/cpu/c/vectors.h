@@ -114,7 +114,15 @@ INLINE float32_v round_to_bfloat16(float32_v x) {
 #endif
 }
 
-INLINE bfloat16_packed encode_bfloat16(float32_v x) { return narrow_halves((uint32_v)round_to_bfloat16(x) >> 16); }
+INLINE bfloat16_packed encode_bfloat16(float32_v x) {
+#if defined(ONLY_WITH_BFLOAT16) && defined(IS_WIDE_X86) && VECTOR_BYTES == 64
+    uint16_v narrow;
+    __asm__("vcvtneps2bf16 %1, %0" : "=v"(narrow) : "v"(x));
+    return narrow;
+#else
+    return narrow_halves((uint32_v)round_to_bfloat16(x) >> 16);
+#endif
+}
 
 #if defined(IS_WIDE_X86) && defined(__F16C__)
 #define DECODE_FLOAT16(to, from) __asm__("vcvtph2ps %1, %0" : "=v"(to) : "v"(from))

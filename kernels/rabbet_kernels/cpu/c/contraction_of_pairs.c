@@ -1,0 +1,54 @@
+/* The product of two matrices of bfloat16, for a CPU that multiplies them as they are. Each T holds
+   two depths, the first in its low half. The products are exact, and the sums are of float32. */
+#include "dots.h"
+
+#define ONLY_WITH_BFLOAT16 /* At the widest vectors, the CPU also has its instruction for rounding. */
+#define WORD_DEPTHS 2
+#define TILE_FETCHES WORD_DEPTHS
+/* The pair is repeated as an integer, since as a float it might be flushed to zero. */
+#define MULTIPLY_ADD(sums, a, b) dot_bfloat16_pairs(sums, *(const int *)&(a) + (Dots){0}, (Dots)(b))
+#define FIRST_SUMS(panel) ((Vector){0})
+#include "contraction_of_halves.h"
+
+typedef struct { ConversionScratch copies; KeptSums kept; } PairsScratch;
+_Static_assert(sizeof(PairsScratch) <= SCRATCH_BYTES, "a block must fit a thread's scratch");
+
+/* Along the depth, halves already lie in pairs. A zero fills up the last. */
+INLINE void copy_as_pairs(Destination to, Lines lines) {
+    typedef char Bytes __attribute__((vector_size(VECTOR_BYTES), aligned(1)));
+    Spare spare;
+    for (i64 i = 0; i < lines.count; i++, to.first += to.line_stride) {
+        const char *line = lines.first + 2 * lines.offsets[i];
+        short *copy = (short *)to.first + to.skipped;
+        for (i64 k = 0; k < lines.length; k += 2 * LANES)
+            *(Bytes *)(copy + k) = *(const Bytes *)readable(line + 2 * k, VECTOR_BYTES, lines.end, &spare);
+        copy[lines.length] = 0;
+    }
+}
+
+/* One line of pairs from the first `depths` lines, which are one or two. */
+INLINE void interleave_lines(Destination to, Lines lines, const int depths) {
+    Spare spare;
+    T *panel = to.first + to.skipped;
+    for (i64 j = 0; j < lines.length; j += TILE_COLUMNS, panel += to.panel_stride)
+        for (i64 l = 0; l < least(TILE_COLUMNS, lines.length - j); l += LANES) {
+            uint32_v pairs = {0};
+            UNROLL for (int k = 0; k < depths; k++) {
+                const char *from = lines.first + 2 * (lines.offsets[k] + j + l);
+                pairs |= widen_halves(*(const uint16_packed *)readable(from, 2 * LANES, lines.end, &spare)) << 16 * k;
+            }
+            *(Vector *)(panel + l) = (Vector)pairs;
+        }
+}
+
+OUT_OF_LINE void copy_lines(Destination to, Lines lines) {
+    if (lines.is_along_depth) return copy_as_pairs(to, lines);
+    for (; lines.count > 1; lines.count -= 2, lines.offsets += 2, to.first += to.line_stride) interleave_lines(to, lines, 2);
+    if (lines.count) interleave_lines(to, lines, 1);
+}
+
+KERNEL(contract_pairs, ContractHalvesArgs) {
+    ContractTask t = start_contracting(&args->product, operands, task, scratch);
+    convert_halves(&t, &((PairsScratch *)scratch)->kept);
+    return contract_depths(&t, operands + C);
+}
