@@ -27,6 +27,7 @@ _DEPTH_BLOCK, MAX_DEPTH_BLOCK = 256, 384
 _MAX_PACKED = 1 << 16  # Elements of b in a thread's scratch.
 _MAX_ROW_BLOCK = 128 * TILE_ROWS
 _MAX_BAND_TILES = 8
+_STRIP_VECTORS, _MAX_STRETCH = 8, 64  # The width and depth of b for which zeros.h takes a row.
 _MAX_UNPACKED_DEPTH, _MAX_UNPACKED_PANELS = 64, 2  # Of a transposed a.
 _OWN_ROWS = range(TILE_ROWS, 257)  # For each thread, in a small product such as an RNN's.
 _FEW_ROWS = 2 * TILE_ROWS  # These read b so seldom that packing it does not pay.
@@ -36,6 +37,7 @@ _THREAD_PRODUCTS = 1 << 17  # Fewer do not repay another thread.
 _DEPTH_TO_FINISH = 16  # Storing a sum, with its epilogue, takes about as long as so many terms.
 # What it costs to bring in a block's operands, as so many more rows or columns.
 _ROWS_TO_FETCH_B, _ROWS_TO_PACK_B, _COLUMNS_TO_FETCH_A = 3, 12, 6
+_COST_OF_NO_STRIP = 1.15  # A block that is narrower than a strip cannot skip zeros.
 LATENESS = 0.25  # How long the others wait for the last thread, as a share of a task.
 # A long sum into a small result, as in a kernel's gradient, is split along its depth. Blocks of
 # rows cost less once b is packed, so then the result must be smaller still.
@@ -66,6 +68,7 @@ class ContractArgs(Struct):
     depth_block: int
     band_rows: int  # A block is done band by band, and each band panel by panel.
     packs_a: int  # Each band of a transposed a, which is then one tile high.
+    stretch_depth: int  # Of a strip of b that stays in the L1 cache while zeros are skipped.
 
 
 class Conversion(NamedTuple):
@@ -87,6 +90,7 @@ CONSTANTS = {
     "MAX_BAND_ROWS": _MAX_BAND_TILES * TILE_ROWS,
     "MAX_DEPTH_BLOCK": MAX_DEPTH_BLOCK,
     "MAX_PACKED": _MAX_PACKED,
+    "MAX_STRETCH": _MAX_STRETCH,
     **stages.CONSTANTS,
 }
 LIBRARY = product_library("contraction.c", {"contract": ContractArgs}, **CONSTANTS)
@@ -120,6 +124,7 @@ def _fastest_blocks(
     most_panels: int,
     threads: int,
     rows_for_b: int,
+    strip: int,
 ) -> tuple[Partition, Partition]:
     """The blocks of rows and of columns with which `threads` should be done soonest.
 
@@ -131,7 +136,8 @@ def _fastest_blocks(
         down, across = blocks
         rounds = ceil_div(matrices * down.pieces * across.pieces, threads)
         task = (down.size + rows_for_b) * (min(across.size, columns) + _COLUMNS_TO_FETCH_A)
-        return (rounds + LATENESS * (threads > 1)) * task
+        task_cost = task * (_COST_OF_NO_STRIP if across.size < strip <= columns else 1)
+        return (rounds + LATENESS * (threads > 1)) * task_cost
 
     fewest, panels = ceil_div(rows, most_rows), ceil_div(columns, width)
     multiples = 1, 2, 4, 8, threads, 2 * threads, 4 * threads
@@ -171,6 +177,7 @@ def _blocks(
         most_panels,
         threads,
         rows_for_b=_ROWS_TO_PACK_B if packs_b else _ROWS_TO_FETCH_B,
+        strip=_STRIP_VECTORS * _lanes(target, product) if product.accumulator == "float32" else 0,
     )
 
 
@@ -262,6 +269,7 @@ def contract_args(
     )
     # A copy of a's band may take half of the L1 cache.
     row_bytes = itemsize * max(block_columns, panel_depth // 2 * conversion.copies_a)
+    fills_cache = _MAX_STRETCH * _STRIP_VECTORS * target.vector_bytes >= target.l1_bytes
     is_interleaved = product.batch_rank == 1 and 0 < a.strides[0] < max(a.strides)
     return ContractArgs(
         batch=index_over(product.batch_axes()),
@@ -279,6 +287,7 @@ def contract_args(
         depth_block=depth_block,
         band_rows=_band_rows(target, row_bytes, packs_a),
         packs_a=int(packs_a),
+        stretch_depth=_MAX_STRETCH // 2 if fills_cache else _MAX_STRETCH,
     )
 
 

@@ -7,6 +7,8 @@ import rabbet
 from fuzzing import harness
 from helpers import assert_close, normal
 from rabbet import nn
+from rabbet.runtime import devices
+from rabbet_kernels.cpu.device import CpuDevice
 from rabbet_kernels.ir.dtypes import HALVES, NUMPY
 
 
@@ -47,6 +49,15 @@ def test_sums_of_halves_are_rounded_once(rows, depth, columns, half):
         results = each_layout(a.astype(NUMPY[half]), b.astype(NUMPY[half]))
     for found in results:
         np.testing.assert_array_equal(found, (a @ b).astype(NUMPY[half]), strict=True)
+
+
+@pytest.mark.parametrize("l1_bytes", [4 << 10, 64 << 10])
+def test_the_size_of_the_cache_changes_no_sum(l1_bytes, monkeypatch):
+    a, b = sparse(150, 300), normal(300, 256)
+    expected = each_layout(a, b)
+    device = CpuDevice(target=devices.cpu().target._replace(l1_bytes=l1_bytes))
+    monkeypatch.setattr(devices, "cpu", lambda: device)
+    np.testing.assert_array_equal(each_layout(a, b), expected)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

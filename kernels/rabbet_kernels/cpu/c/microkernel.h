@@ -29,7 +29,7 @@ INLINE i64 offset_at(Offsets offsets, i64 i) { return offsets.is_listed ? offset
 typedef struct { const char *at; i64 step; } Lookahead;
 
 /* A product's panels stay in the L2 cache, and each tile fetches its own from there, so many bytes
-   ahead. Only AVX2 has been timed. Winograd's planes, which are not listed, are nearer. */
+   ahead. That gains nothing with AVX-512. Winograd's planes, which are not listed, are nearer. */
 #define PANEL_AHEAD (VECTOR_BYTES == 32 ? 4 * CACHE_LINE : 0)
 
 /* The tile's vectors from `first` up to `vectors`. */

@@ -8,17 +8,17 @@
 #include "contraction.h"
 #include "nonzeros.h"
 
-#define STRETCH_DEPTH (VECTOR_BYTES > 32 ? 32 : 64)
 #define MIN_SPARSE_ROWS 24 /* Fewer do not repay the copy of b. */
+#define MIN_SPARSE_DEPTH 32
 #define SPARSE_BAND_ROWS 128
 #define ROWS_AHEAD 3
 #define SAMPLES 128
-/* With AVX2, skipping pays from 3 zeros in 10. Other widths have not been timed, so they ask for more. */
-#define SAMPLED_ZEROS_TO_SKIP (VECTOR_BYTES == 32 ? SAMPLES * 3 / 10 : SAMPLES * 11 / 20)
+/* In percent, from where skipping pays. The narrowest vectors have not been timed, so they ask for more. */
+#define ZEROS_TO_SKIP (VECTOR_BYTES == 32 ? 30 : VECTOR_BYTES == 64 ? 35 : 55)
 
 typedef struct {
     ContractScratch blocks;
-    Vector b[STRETCH_DEPTH * MAX_TILE_VECTORS] __attribute__((aligned(CACHE_LINE)));
+    Vector b[MAX_STRETCH * MAX_TILE_VECTORS] __attribute__((aligned(CACHE_LINE)));
     Vector sums[SPARSE_BAND_ROWS * MAX_TILE_VECTORS];
     Bits nonzeros[(SPARSE_BAND_ROWS + 1) * MAX_DEPTH_BLOCK / LANES]; /* A bit for each depth of a stretch. */
     T a[SPARSE_BAND_ROWS * (MAX_DEPTH_BLOCK + LINE_ELEMENTS)];
@@ -34,8 +34,8 @@ INLINE T element_of_a(StoredA a, i64 offset);
 
 INLINE Bits find_nonzeros(const T *a, i64 length) {
     Bits bits = 0;
-    if (length < STRETCH_DEPTH) EACH_VECTOR(k, length) bits |= nonzero_lanes(*(const Vector *)(a + k)) << k;
-    else UNROLL for (int k = 0; k < STRETCH_DEPTH; k += LANES) bits |= nonzero_lanes(*(const Vector *)(a + k)) << k;
+    if (length < MAX_STRETCH) EACH_VECTOR(k, length) bits |= nonzero_lanes(*(const Vector *)(a + k)) << k;
+    else UNROLL for (int k = 0; k < MAX_STRETCH; k += LANES) bits |= nonzero_lanes(*(const Vector *)(a + k)) << k;
     return bits;
 }
 
@@ -84,7 +84,7 @@ INLINE int multiply_stretch(const Block *strip, i64 panel_stride, const NextBloc
     for (i64 i = 0; i < rows; i++, kept += vectors) {
         if (at.finds_them) { /* A row ahead, so that the mispredicted end of this one costs less. */
             at.nonzeros[i + 1] = find_nonzeros(a + a_rows[i + 1], at.length);
-            UNROLL for (int k = 0; k < STRETCH_DEPTH; k += LINE_ELEMENTS) __builtin_prefetch(a + a_rows[i + ROWS_AHEAD] + k, 0, 2);
+            UNROLL for (int k = 0; k < MAX_STRETCH; k += LINE_ELEMENTS) __builtin_prefetch(a + a_rows[i + ROWS_AHEAD] + k, 0, 2);
         }
         for (i64 k = i; k < fetched; k += rows) fetch_for_panels(next, at.first + k, vectors / TILE_VECTORS);
         TileSums sums;
@@ -99,12 +99,12 @@ INLINE int multiply_stretch(const Block *strip, i64 panel_stride, const NextBloc
 }
 
 /* Returns 0, with nothing stored, if b allows no skipping. `storing` is the task, if it takes the sums now. */
-OUT_OF_LINE int multiply_strip(const Block *strip, i64 panel_stride, const NextBlock *next, int is_first, SparseScratch *s,
-                               const ContractTask *storing) {
+OUT_OF_LINE int multiply_strip(const Block *strip, i64 panel_stride, const NextBlock *next, int is_first, i64 stretch_depth,
+                               SparseScratch *s, const ContractTask *storing) {
     DepthRange at = {0, 0, s->nonzeros, is_first};
     for (i64 run = 0; at.first < strip->depth; at.first += at.length, run -= at.length, at.nonzeros += strip->rows + 1) {
         if (!run) run = run_length(strip->a_depths + at.first, strip->depth - at.first);
-        at.length = ceil_div(run, ceil_div(run, STRETCH_DEPTH));
+        at.length = ceil_div(run, ceil_div(run, stretch_depth));
 #define IF_WIDTH(vectors) \
     vectors % TILE_VECTORS == 0 && strip->columns == vectors * LANES ? multiply_stretch(strip, panel_stride, next, at, s, storing, vectors) :
         if (!(IF_WIDTH(8) IF_WIDTH(10) IF_WIDTH(12) 0)) return 0;
@@ -158,12 +158,12 @@ OUT_OF_LINE void point_at_copy(const ContractTask *t, Block *band, int is_transp
     band->a = s->a, band->a_rows = s->a_rows, band->a_depths = s->a_depths;
 }
 
-/* Whether the offsets come in runs that fill a vector, and on average half a stretch. */
+/* Whether the offsets come in runs that fill a vector, and are long enough on average. */
 INLINE int has_long_runs(const i64 *offsets, i64 count) {
     i64 runs = 0;
     for (i64 at = 0, length; at < count; at += length, runs++)
         if ((length = run_length(offsets + at, count - at)) < LANES) return 0;
-    return runs * STRETCH_DEPTH <= 2 * count;
+    return runs * MIN_SPARSE_DEPTH <= count;
 }
 
 /* Of so many elements in the first `rows`, which the golden ratio spreads over the depth. */
@@ -175,10 +175,10 @@ INLINE i64 sample_zeros(StoredA a, const Block *block, i64 rows, const i64 sampl
 }
 
 OUT_OF_LINE i64 skip_zeros(const ContractTask *t, const Block *block, i64 panel_stride, NextBlock next, BlockEnding ending) {
-    if (block->rows < MIN_SPARSE_ROWS || block->depth < STRETCH_DEPTH / 2 || !strip_columns(block->columns)) return 0;
+    if (block->rows < MIN_SPARSE_ROWS || block->depth < MIN_SPARSE_DEPTH || !strip_columns(block->columns)) return 0;
     /* A dense block costs only a glance at what the first tile reads anyway. */
     const StoredA a = stored_a(t);
-    if (sample_zeros(a, block, 4, 16) < 2 || sample_zeros(a, block, block->rows, SAMPLES) < SAMPLED_ZEROS_TO_SKIP) return 0;
+    if (sample_zeros(a, block, 4, 16) < 2 || sample_zeros(a, block, block->rows, SAMPLES) < SAMPLES * ZEROS_TO_SKIP / 100) return 0;
     const int is_transposed = !has_long_runs(block->a_depths, block->depth);
     if (is_transposed && run_length(block->a_rows, block->rows) < LANES) return 0;
 
@@ -191,7 +191,7 @@ OUT_OF_LINE i64 skip_zeros(const ContractTask *t, const Block *block, i64 panel_
         strip.rows = least(band_rows, block->rows - i), strip.a_rows += i, strip.c_rows += i, strip.column = ending.column;
         if (is_transposed || a.format) point_at_copy(t, &strip, is_transposed, s);
         for (done = 0; (strip.columns = strip_columns(block->columns - done)); done += strip.columns) {
-            if (!multiply_strip(&strip, panel_stride, &next, !done, s, storing)) break; /* As every band will, here. */
+            if (!multiply_strip(&strip, panel_stride, &next, !done, t->args->stretch_depth, s, storing)) break; /* As every band will, here. */
             if (ending.epilogue && !block->stages.are_used) run_epilogue(ending.epilogue, ending.row + i, strip.column, strip.rows, strip.columns);
             skip_columns(&strip, strip.columns, panel_stride), skip_fetches(&next, strip.columns);
         }
