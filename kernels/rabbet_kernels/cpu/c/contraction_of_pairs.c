@@ -26,25 +26,30 @@ INLINE void copy_as_pairs(Destination to, Lines lines) {
     }
 }
 
-/* One line of pairs from the first `depths` lines, which are one or two. */
-INLINE void interleave_lines(Destination to, Lines lines, const int depths) {
-    Spare spare;
-    T *panel = to.first + to.skipped;
-    for (i64 j = 0; j < lines.length; j += TILE_COLUMNS, panel += to.panel_stride)
-        for (i64 l = 0; l < least(TILE_COLUMNS, lines.length - j); l += LANES) {
-            uint32_v pairs = {0};
-            UNROLL for (int k = 0; k < depths; k++) {
-                const char *from = lines.first + 2 * (lines.offsets[k] + j + l);
-                pairs |= widen_halves(*(const uint16_packed *)readable(from, 2 * LANES, lines.end, &spare)) << 16 * k;
-            }
-            *(Vector *)(panel + l) = (Vector)pairs;
-        }
+INLINE Vector interleaved(const char *first, const char *second, unsigned mask) {
+    return (Vector)(widen_halves(*(const uint16_packed *)first) | (widen_halves(*(const uint16_packed *)second) << 16 & mask));
+}
+
+/* Each two lines make one of pairs. A last one that is alone is paired with zeros. */
+INLINE void interleave_lines(Destination to, Lines lines) {
+    Spare spares[2];
+    for (i64 i = 0; i < lines.count; i += 2, to.first += to.line_stride) {
+        const int has_two = i + 1 < lines.count;
+        const char *first = lines.first + 2 * lines.offsets[i], *second = lines.first + 2 * lines.offsets[i + has_two];
+        T *panel = to.first + to.skipped;
+        i64 j = 0;
+        for (; j + TILE_COLUMNS <= lines.length; j += TILE_COLUMNS, panel += to.panel_stride)
+            UNROLL for (int l = 0; l < TILE_COLUMNS; l += LANES)
+                *(Vector *)(panel + l) = interleaved(first + 2 * (j + l), second + 2 * (j + l), -has_two);
+        for (; j < lines.length; j += LANES, panel += LANES)
+            *(Vector *)panel = interleaved(readable(first + 2 * j, 2 * LANES, lines.end, spares),
+                                           readable(second + 2 * j, 2 * LANES, lines.end, spares + 1), -has_two);
+    }
 }
 
 OUT_OF_LINE void copy_lines(Destination to, Lines lines) {
-    if (lines.is_along_depth) return copy_as_pairs(to, lines);
-    for (; lines.count > 1; lines.count -= 2, lines.offsets += 2, to.first += to.line_stride) interleave_lines(to, lines, 2);
-    if (lines.count) interleave_lines(to, lines, 1);
+    if (lines.is_along_depth) copy_as_pairs(to, lines);
+    else interleave_lines(to, lines);
 }
 
 KERNEL(contract_pairs, ContractHalvesArgs) {
