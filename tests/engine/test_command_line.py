@@ -6,6 +6,7 @@ import pytest
 
 import rabbet
 import rabbet_kernels
+from fuzzing import harness
 from rabbet import selfcheck
 from rabbet.__main__ import main
 from rabbet.compiler.pipeline import compile_graph
@@ -68,10 +69,13 @@ def kernels_in(files, pattern):
     return {name for path in sources for name in re.findall(pattern, path.read_text(), re.M)}
 
 
-def test_check_launches_every_c_kernel():
-    steps, repeated = launches_of_check(devices.cpu())
+@pytest.mark.parametrize("in_pairs", [False, True])
+def test_check_launches_every_c_kernel(in_pairs):
+    with harness.multiplying_pairs(in_pairs):
+        steps, repeated = launches_of_check(devices.cpu())
     launched = {"interpret_loop" if step.kernel.bytecode else step.kernel.name for step in steps}
-    assert launched == kernels_in("cpu/c/*.c", r"^\w*KERNEL\((\w+)")
+    needless = set() if in_pairs else {"contract_pairs"}
+    assert launched == kernels_in("cpu/c/*.c", r"^\w*KERNEL\((\w+)") - needless
     packed = [step.reads[1] for step in repeated if step.kernel.name == "contract"]
     assert any(len(panels.shape) == 3 for panels in packed)
 
