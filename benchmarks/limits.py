@@ -1,6 +1,6 @@
 """Rabbet's C executor against the machine's limits, and how its costs grow.
 
-    python limits.py [rates peak threads requests growth context tables parallel]
+    python limits.py [rates peak narrow threads requests growth context tables parallel]
 
 Each comparison alternates its two sides within one run, since the machine may be noisy.
 """
@@ -21,6 +21,8 @@ from timeit import timeit
 import numpy as np
 from children import in_child
 from timing import alternating, timed
+
+HEAVY = ("resnet50", "encoder", "long_context", "text_cnn")
 
 rng = np.random.default_rng(0)
 
@@ -97,10 +99,19 @@ def peak_job():
     return flops, lambda: list(pool.map(function, *zip(*[(count, 0.5)] * target.threads)))
 
 
+def heavy_steps(name, policy="float32"):
+    """A training step of a heavy model, and a prediction."""
+    import heavy
+    import keras
+
+    keras.config.set_dtype_policy(policy)
+    keras.utils.set_random_seed(0)
+    model, ((x, y), *_) = heavy.WORKLOADS[name]()
+    return lambda: model.train_on_batch(x, y), lambda: model.predict_on_batch(x)
+
+
 def shares_of_peak(name):
     """The peak, and a heavy model's rates in training and in prediction."""
-    import heavy
-
     from rabbet.runtime.stopwatch import measure
 
     def with_flops(job):
@@ -109,19 +120,39 @@ def shares_of_peak(name):
         products = (t for t in timings if t.work.kernel not in ("element-wise", "reduction"))
         return sum(t.work.flops * t.launches for t in products), job
 
-    model, ((x, y), *_) = heavy.WORKLOADS[name]()
-    steps = lambda: model.train_on_batch(x, y), lambda: model.predict_on_batch(x)
-    flops, jobs = zip(peak_job(), *map(with_flops, steps))
+    flops, jobs = zip(peak_job(), *map(with_flops, heavy_steps(name)))
     return flops / timed(*jobs)
 
 
 def peak():
-    for name in ("resnet50", "encoder", "long_context", "text_cnn"):
+    for name in HEAVY:
         most, fit, predict = in_child(shares_of_peak, name) / 1e9
         print(
             f"{name:13} of a peak of {most:.0f} GFLOP/s, training has {fit:.0f} ({fit / most:.0%})",
             f"and prediction {predict:.0f} ({predict / most:.0%})",
         )
+
+
+def mixed_time_ratios(name):
+    plain, mixed = timed(*heavy_steps(name), *heavy_steps(name, "mixed_bfloat16")).reshape(2, 2)
+    return mixed / plain
+
+
+def int8_seconds():
+    import served
+
+    (plain, sample, batch), (quantized, *_) = served.minilm(), served.minilm()
+    quantized.quantize("int8")
+    x = served.ids(30_522, sample.size * batch).reshape(batch, -1)
+    return timed(lambda: plain.predict_on_batch(x), lambda: quantized.predict_on_batch(x))
+
+
+def narrow():
+    for name in HEAVY:
+        fit, predict = in_child(mixed_time_ratios, name)
+        print(f"{name:13} mixed_bfloat16 / float32: training {fit:.2f}, prediction {predict:.2f}")
+    plain, quantized = in_child(int8_seconds) * 1e3
+    print(f"minilm: {plain:.0f} ms in float32, {quantized:.0f} in int8: {plain / quantized:.2f} x")
 
 
 @functools.cache
@@ -308,7 +339,7 @@ if __name__ == "__main__":
     )
     parts = {
         part.__name__: part
-        for part in (rates, peak, threads, requests, growth, context, tables, parallel)
+        for part in (rates, peak, narrow, threads, requests, growth, context, tables, parallel)
     }
     for chosen in sys.argv[1:] or parts:
         parts[chosen]()
