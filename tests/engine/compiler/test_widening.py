@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import rabbet
+from fuzzing import harness
 from helpers import normal
 from rabbet import nn
 from rabbet.compiler import preparation
@@ -33,9 +34,10 @@ def inputs(rows):
     return np.sign(normal(rows, 96, seed=3))
 
 
-def kernels_of(function, rows, variables=3, updates=0):
+def kernels_of(function, rows, variables=3, updates=0, in_pairs=False):
     graph = rabbet.jit(function).graph(rabbet.tensor(inputs(rows), "bfloat16"))
-    plan = compile_graph(graph, variables, updates, devices.cpu())
+    with harness.multiplying_pairs(in_pairs):
+        plan = compile_graph(graph, variables, updates, devices.cpu())
     return [step.kernel.name for step in plan.steps]
 
 
@@ -46,11 +48,13 @@ def weights():
 
 @pytest.mark.parametrize("half", HALVES)
 @pytest.mark.parametrize("rows", [1, 40, 300])
-def test_each_value_is_rounded_and_new_weights_are_seen(weights, half, rows):
+@pytest.mark.parametrize("in_pairs", [False, True])
+def test_each_value_is_rounded_and_new_weights_are_seen(weights, half, rows, in_pairs):
     predict, x = rabbet.jit(lambda x: layers(x, *weights), executor="c"), inputs(rows)
     for first in (FIRST, -FIRST):
         weights[0].assign(first)
-        found = predict(rabbet.tensor(x, half))
+        with harness.multiplying_pairs(in_pairs):
+            found = predict(rabbet.tensor(x, half))
         assert found.dtype == half
         np.testing.assert_array_equal(found.numpy().astype("float32"), on_numpy(x, first, half))
 
@@ -58,6 +62,11 @@ def test_each_value_is_rounded_and_new_weights_are_seen(weights, half, rows):
 @pytest.mark.parametrize("rows", [40, 300])
 def test_a_call_only_widens_its_input_and_multiplies(weights, rows):
     assert kernels_of(lambda x: layers(x, *weights), rows)[1:] == ["contract"] * 2
+
+
+def test_a_cpu_that_is_quicker_on_bfloat16_widens_nothing(weights):
+    found = kernels_of(lambda x: layers(x, *weights), 300, in_pairs=True)
+    assert [name for name in found if "contract" in name] == ["contract_pairs"] * 2
 
 
 def test_training_a_few_weights_keeps_its_activations_narrow(weights):
