@@ -6,6 +6,7 @@ cd "$(dirname "$0")/.."
 root=$PWD work=$PWD/build/platforms
 mkdir -p "$work"
 unset CC PYTHONPATH PYTHONDONTWRITEBYTECODE  # The tests start many interpreters.
+unset OPENBLAS_CORETYPE  # NumPy would use instructions that an emulated CPU lacks.
 export RABBET_NUM_THREADS=2 RABBET_EXECUTOR=c OPENBLAS_NUM_THREADS=1
 
 # install PART WHEEL UV-OPTIONS...: the wheel and the tests' packages, in a folder of that part's.
