@@ -43,7 +43,6 @@ class Background:
         self._toolchain, self._cache = toolchain, cache
         self._has_stopped = not toolchain.is_present
         self._waiting: dict[Source, int] = {}  # With the work of each.
-        self._is_working = False
         self._job: CompilerJob | None = None
         # Never held while a compiler is waited for.
         self._lock = fork_safe_lock(delays_forks=True)
@@ -65,11 +64,11 @@ class Background:
                     self._waiting[source] = max(work, self._waiting.get(source, 0))
             if is_due := self.work >= WORTH_COMPILING:
                 self.work = 0
-            if is_due and self._waiting and not self._is_working and not self._has_stopped:
-                thread = threading.Thread(target=self._work, name="rabbet-compiler", daemon=True)
-                with contextlib.suppress(RuntimeError):  # Python is exiting, or out of threads.
-                    thread.start()
-                    self._is_working = True
+            if is_due and not self._job and not self._has_stopped:
+                try:
+                    self._start_job()
+                except OSError as error:
+                    self._give_up(error)
         return ready
 
     def finish(self, loops: Collection[Source]) -> None:
@@ -85,24 +84,30 @@ class Background:
         finally:
             self.news += 1
 
-    def _work(self) -> None:
+    def _start_job(self) -> None:
+        """The caller waits for this, since a new process shares all open files for a moment. So
+        it could keep the lock of an HDF5 file that the caller went on to write and close."""
+        if stored := [*filter(self._cache.stored, self._waiting)]:  # By another process.
+            self._announce(stored)
+        if not self._waiting:
+            return
+        # A RuntimeError means that Python is exiting, or out of threads.
+        with contextlib.suppress(RuntimeError), contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._close_job)
+            job = self._job = CompilerJob(_heaviest(self._waiting))
+            job.start(self._toolchain)
+            threading.Thread(None, self._wait_for, "rabbet-compiler", [job], daemon=True).start()
+            on_failure.pop_all()
+
+    def _wait_for(self, job: CompilerJob) -> None:
         try:
-            if job := self._start_job():
-                self._take_result(job, job.wait())
+            self._take_result(job, job.wait())
         except (DeviceError, OSError) as error:
             self._give_up(error)
         finally:
             with self._lock:
-                self._close_job()
-                self._is_working = False
-
-    def _start_job(self) -> CompilerJob | None:
-        with self._lock:
-            self._announce([*filter(self._cache.stored, self._waiting)])  # By another process.
-            if self._waiting and not self._has_stopped:
-                self._job = CompilerJob(_heaviest(self._waiting))
-                self._job.start(self._toolchain)
-            return self._job
+                if job is self._job:
+                    self._close_job()
 
     def _take_result(self, job: CompilerJob, status: int) -> None:
         with self._lock:
@@ -141,5 +146,5 @@ class Background:
         """A forked child asks again for the loops of those programs that it runs."""
         if self._job:
             self._job.disown()
-        self._job, self._is_working, self._waiting = None, False, {}
+        self._job, self._waiting = None, {}
         self.news += 1

@@ -176,6 +176,42 @@ def test_many_new_plans_start_the_compiler_too(run):
     assert not run(code, WORTH_COMPILING=str(10**12)).stderr
 
 
+def test_a_starting_compiler_holds_no_lock_of_a_file_that_was_closed_after_the_step(run):
+    """HDF5 locks its files, so `load_weights` would fail right after `save_weights`."""
+    code = """
+        import fcntl, functools, subprocess
+        def linger():
+            (folder / "forked").touch()
+            time.sleep(0.3)
+        subprocess.Popen = functools.partial(subprocess.Popen, preexec_fn=linger)
+        with open(folder / "weights", "w") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            device._background.work = background.WORTH_COMPILING
+            step()
+            until((folder / "forked").exists)
+        with open(folder / "weights") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    """
+    assert not run(code, WORTH_COMPILING=str(10**12)).stderr
+
+
+@pytest.mark.parametrize("error", ["RuntimeError", "KeyboardInterrupt"])
+def test_a_compiler_that_no_thread_waits_for_gives_way_to_another(run, tmp_path, error):
+    code = f"""
+        import contextlib, threading, unittest.mock
+        device._background.work = background.WORTH_COMPILING
+        with unittest.mock.patch.object(threading.Thread, "start", side_effect={error}) as start:
+            with contextlib.suppress(KeyboardInterrupt):
+                step()
+        assert start.called and not os.listdir(folder / "temporary")
+        (folder / "gate").touch()
+        device._background.work = background.WORTH_COMPILING
+        until(lambda: step() == first and is_compiled())
+    """
+    assert not run(code, WORTH_COMPILING=str(10**12)).stderr
+    assert_nothing_is_left(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("ending", "last_words"),
     [
