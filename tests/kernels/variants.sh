@@ -2,7 +2,7 @@
 # Runs the kernel tests with GCC and Clang at each vector width, and for NEON under qemu-user.
 # It needs gcc, clang, gcc-aarch64-linux-gnu, qemu-user and micromamba. Run it from the root.
 set -eu
-tests="-q tests/kernels --ignore tests/kernels/cpu/test_machine.py -k"
+tests="-q tests/kernels --ignore tests/kernels/cuda --ignore tests/kernels/cpu/test_machine.py -k"
 in_process="not threads and not narrowest and not clang and not cuda and not interrupt"
 
 for compiler in gcc clang; do

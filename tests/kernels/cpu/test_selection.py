@@ -167,4 +167,5 @@ def test_the_sources_for_one_element_type_compile_as_one_file():
     text = "\n".join(s.text for s in sources if s.text.startswith("#define T float\n"))
     toolchain = Toolchain()
     toolchain.command.remove("-w")  # Redefining a macro is only a warning.
+    toolchain.command.append("-Wno-unused-command-line-argument")  # Clang's, for GCC's `--param`.
     toolchain.run(["-fsyntax-only", "-Werror", "-Wno-psabi"], text)
