@@ -25,6 +25,7 @@ if [ ! -d "$arm" ]; then
         hypothesis ml_dtypes numpy optree pytest
 fi
 # The core has only NEON. On qemu 7.2's default one, NumPy's own matrix products come out wrong.
+# The emulated Python cannot start another, so the tests that do are left to the runs above.
 CC="aarch64-linux-gnu-gcc -march=armv8-a" PYTHONPATH="engine:kernels:keras_backend:$arm/packages" \
     qemu-aarch64 -cpu cortex-a72 -L /usr/aarch64-linux-gnu \
-    "$arm/bin/python" -m pytest $tests "$in_process"
+    "$arm/bin/python" -m pytest $tests "$in_process and not test_background and not cannot_load"
