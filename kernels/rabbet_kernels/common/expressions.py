@@ -7,7 +7,8 @@ Nothing here knows whether a value is a scalar or a vector. A target's header su
     select(T, c, a, b)     a where c holds, else b
     constant(T, literal)   a literal as a value
     convert(T, x)          C's conversion
-    math(T, name, x...)    a function of <math.h>, `ipow`, `normal_cdf`, `rectify` or `sigmoid`
+    math(T, name, x...)    a function of <math.h>, `ipow`, `negated`, `normal_cdf`, `rectify`
+                           or `sigmoid`
     INFINITE               infinity, as a literal
     round_to(T, x)         a float32 value rounded to float16 or bfloat16
     round_result(T, x)     the same for arithmetic on halves, whose NaNs have no bits to lose
@@ -52,6 +53,7 @@ _FLOAT = {
     **_ANY_DTYPE,
     **{name: f"math({{T}}, {name}, {{0}})" for name in _UNARY_MATH},
     "abs": "math({T}, fabs, {0})",
+    "negative": "math({T}, negated, {0})",
     "round": "math({T}, rint, {0})",
     "arcsin": "math({T}, asin, {0})",
     "arccos": "math({T}, acos, {0})",

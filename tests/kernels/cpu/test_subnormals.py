@@ -11,6 +11,8 @@ from helpers import exact
 FUNCTIONS = {
     "log": lambda m, x: m.log(x),
     "log of a negative": lambda m, x: m.log(-x),
+    "log of a magnitude": lambda m, x: m.log(m.abs(-x)),
+    "sqrt of a negative": lambda m, x: m.sqrt(-x),
     "sqrt": lambda m, x: m.sqrt(x),
     "rsqrt": lambda m, x: 1 / m.sqrt(x),
     "power": lambda m, x: x**0.25,

@@ -80,6 +80,8 @@ INLINE float32_v running_minimum(float32_v total, float32_v x) {
         sum;                                                                    \
     })
 
+INLINE float32_v negated_float32(float32_v x) { return -x; }
+INLINE float64_v negated_float64(float64_v x) { return -x; }
 INLINE float32_v fabs_float32(float32_v x) { return (float32_v)((int32_v)x & 0x7fffffff); }
 
 INLINE float32_v with_sign_of(float32_v x, float32_v magnitude) {

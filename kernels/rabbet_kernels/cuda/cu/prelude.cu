@@ -161,12 +161,21 @@ INLINE float scaled(float x) {
 INLINE float full_log(float x) { return log(scaled(x)) - (is_subnormal(x) ? 16.6355323f : 0); }
 INLINE float full_sqrt(float x) { return sqrt(scaled(x)) * (is_subnormal(x) ? 0x1p-12f : 1); }
 INLINE float full_pow(float x, float y) { return pow(scaled(x), y) * (is_subnormal(x) ? pow(0x1p-24f, y) : 1); }
-INLINE double full_log(double x) { return log(x); }
+INLINE double full_log(double x) { return log(x < 0 ? -1.0 : x); }  // Else a tiny one counts as -0.
 INLINE double full_sqrt(double x) { return sqrt(x); }
 INLINE double full_pow(double x, double y) { return pow(x, y); }
 #define log full_log
 #define sqrt full_sqrt
 #define pow full_pow
+
+// A change of sign keeps a subnormal, as on a CPU, so that it reaches those.
+template <class T> INLINE T negated(T x) { return -x; }
+#ifdef __CUDA_ARCH__
+INLINE float negated(float x) { asm("xor.b32 %0, %0, 0x80000000;" : "+f"(x)); return x; }
+INLINE float full_fabs(float x) { asm("and.b32 %0, %0, 0x7fffffff;" : "+f"(x)); return x; }
+INLINE double full_fabs(double x) { return fabs(x); }
+#define fabs full_fabs
+#endif
 
 template <class T> INLINE T ipow(T base, T exponent) {
     if (exponent < (T)1 && exponent != 0 && base != 1 && base != (T)-1) return 0;
