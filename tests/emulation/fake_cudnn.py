@@ -55,8 +55,7 @@ def _has_matching_shapes(operation):
 
 def _has_engines(operation):
     """An arbitrary rule, by which the tests reach each way of convolving."""
-    filters, c = operation.w[0].shape[0], operation.convolution[0]
-    return filters % (2 if c.before == c.after else 8) == 0
+    return operation.w[0].shape[0] % 2 == 0
 
 
 @np.errstate(all="ignore")
@@ -146,6 +145,7 @@ class FakeCudnn:
         (convolution,), tensors = operation.convolution, _operands(operation)
         assert not set(notes) & set(UNWANTED) and (operation.alpha, operation.beta) == ([1], [0])
         assert convolution.compute == [0] and convolution.mode == [1]
+        assert convolution.before == convolution.after, "The real library may get these wrong."
         addresses = [pack.pointers[pack.ids.index(tensor.id[0])] for tensor in tensors]
         if any(address % tensor.alignment[0] for address, tensor in zip(addresses, tensors)):
             return BAD_PARAM

@@ -38,7 +38,7 @@ class Problem(NamedTuple):
 
     op: str
     dtype: str
-    window: Window  # Of two or three axes.
+    window: Window  # Of two or three axes, with even pads.
     groups: int
     shapes: tuple[Shape, ...]  # Of the primitive's operands and its result.
     alignments: tuple[int, ...]

@@ -9,7 +9,7 @@ from rabbet_kernels.cuda.vectors import VECTOR_BYTES
 from rabbet_kernels.ir.dtypes import Shape
 from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Call, Loop, Step, Trial
-from rabbet_kernels.ir.window import Span, Window, in_three_dimensions
+from rabbet_kernels.ir.window import Span, in_three_dimensions
 
 FAST_PATH = "cudnn"
 # Where a primitive has the input, the kernel and the output, among its operands and its result.
@@ -32,7 +32,10 @@ def _as_cudnn_counts(span: Span) -> Span:
 
 
 def _with_even_pads(span: Span) -> Span:
-    """What one pad has over the other becomes part of the input."""
+    """What one pad has over the other becomes part of the input.
+
+    cuDNN accepts uneven pads, but one of its engines for a kernel's gradient then gives wrong sums.
+    """
     pad = min(span.low, span.high)
     return span._replace(input=span.input + abs(span.high - span.low), low=pad, high=pad)
 
@@ -53,8 +56,12 @@ def _copy(source: View, target: View, shifts: Shape) -> list[Step]:
     return [copy] if copy.shape == target.shape else [Loop.fill(target, 0), copy]
 
 
-def _through_cudnn(call: Call, window: Window, gpu: Gpu) -> list[Step] | None:
-    """`window` gives the same outputs as the call's, but may have other pads and input sizes."""
+def convolve(call: Call, gpu: Gpu) -> list[Step] | None:
+    """None if cuDNN is missing, or has no engine that will do."""
+    if call.writes[0].dtype not in cudnn.DTYPES:
+        return None
+    # It gives the same outputs as the call's, but may have other pads and input sizes.
+    window = tuple(_with_even_pads(_as_cudnn_counts(span)) for span in call.params["window"])
     x, kernel, y = ([*call.reads, *call.writes][i] for i in _POSITIONS[call.op])
     lows = tuple(old.low - new.low for old, new in zip(call.params["window"], window))
     if len(window) == 1:
@@ -85,12 +92,3 @@ def _through_cudnn(call: Call, window: Window, gpu: Gpu) -> list[Step] | None:
     writes = result, View.fresh((engine.workspace_bytes,), "uint8")
     step = cudnn.Convolution(tuple(reads), writes, engine, trial=Trial(FAST_PATH, x.dtype))
     return [*before, step, *after]
-
-
-def convolve(call: Call, gpu: Gpu) -> list[Step] | None:
-    """None if cuDNN is missing, or has no engine that will do."""
-    if call.writes[0].dtype not in cudnn.DTYPES:
-        return None
-    window = tuple(map(_as_cudnn_counts, call.params["window"]))
-    even = tuple(map(_with_even_pads, window))  # Only some engines take uneven pads.
-    return _through_cudnn(call, window, gpu) or _through_cudnn(call, even, gpu)

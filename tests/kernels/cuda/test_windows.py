@@ -53,6 +53,8 @@ CONVOLUTIONS = [
     (conv(padding=[(3, 3)] * 2, strides=2), (1, 10, 8, 3), (7, 7, 3, 4)),
     (conv(strides=2), (2, 6, 6, 8), (1, 1, 8, 8)),
     (conv(dilation=(2, 1)), (2, 7, 5, 12), (2, 3, 4, 6)),  # In groups.
+    (conv(padding="same"), (1, 3, 4, 16), (2, 2, 16, 16)),  # cuDNN's own uneven pads spoil these.
+    (conv(padding="causal", strides=2), (2, 4, 16), (2, 16, 16)),
     (conv(padding="causal", dilation=2), (3, 9, 4), (3, 4, 6)),
     (conv(padding="same", strides=(1, 2, 3)), (1, 3, 4, 7, 2), (2, 3, 3, 2, 4)),
     (functools.partial(nn.conv_transpose, strides=3), (2, 3, 2, 8), (2, 4, 6, 8)),
