@@ -2,20 +2,18 @@
 
 import collections
 import contextlib
-import itertools
 import math
-import operator
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import optree
 from keras.src.callbacks import Callback, CallbackList, ProgbarLogger
-from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 from keras.src.trainers.epoch_iterator import EpochIterator
 from keras.src.utils.python_utils import pythonify_logs
 
 from keras_rabbet.src.data.adapter import DatasetAdapter, is_dataset
+from keras_rabbet.src.data.arrays import batches_of
 from keras_rabbet.src.parallel import job
 from keras_rabbet.src.parallel.sharding import ShardingAdapter
 from keras_rabbet.src.training.batches import as_arrays, with_arrays
@@ -29,13 +27,7 @@ from rabbet.runtime import devices
 
 class _Epochs(EpochIterator):
     def _get_iterator(self) -> Iterator[Any]:
-        """Keras asks for the next epoch's iterator as each ends. For arrays that means converting
-        them all, so it is put off until a batch is wanted."""
-        start = super()._get_iterator
-        if type(self.data_adapter) is ArrayDataAdapter:
-            return itertools.chain.from_iterable(map(operator.call, [start]))
-        batches: Iterator[Any] = start()
-        return batches
+        return batches_of(self.data_adapter)
 
 
 def epoch_iterator(

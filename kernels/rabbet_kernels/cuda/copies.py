@@ -4,18 +4,17 @@ import collections
 import contextlib
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
+from rabbet_kernels.common.host_copies import HostCopier
 from rabbet_kernels.cuda.driver import Allocation, Driver, Event
 from rabbet_kernels.ir.dtypes import Array
 
-# Under this, a second stream or thread costs more than it saves.
+# Under this, a second stream costs more than it saves.
 LARGE_BYTES = 1 << 20
 PIECE_BYTES = 1 << 26  # A download needs no more pinned memory than this.
-_MAX_THREADS = 4
 
 
 @dataclass
@@ -29,25 +28,7 @@ class Copier:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._slots: collections.deque[_Slot] = collections.deque()
-        self._threads = min(os.cpu_count() or 1, _MAX_THREADS)
-        self._pool = ThreadPoolExecutor(self._threads, "rabbet-copy")
-
-    def _copy_on_host(self, target: Array, source: Array) -> None:
-        """One core copies more slowly than the bus does."""
-        parts = min(self._threads, target.nbytes // LARGE_BYTES)
-        if parts < 2:
-            target[...] = source
-            return
-        axis = next((i for i, size in enumerate(target.shape) if size >= parts), 0)
-        targets, sources = (np.array_split(x, parts, axis) for x in (target, source))
-        try:
-            others = [self._pool.submit(np.copyto, *pair) for pair in zip(targets[1:], sources[1:])]
-        except RuntimeError:  # Python starts no thread once it has begun to exit.
-            target[...] = source
-            return
-        np.copyto(targets[0], sources[0])
-        for other in others:
-            other.result()
+        self._host = HostCopier(os.cpu_count() or 1)
 
     def _free_slot(self, nbytes: int) -> _Slot:
         """There are two, used in turn: the host fills one while the GPU works from the other."""
@@ -65,7 +46,7 @@ class Copier:
         driver, nbytes = self._driver, max(offset + x.nbytes for offset, x in arrays)
         slot = self._free_slot(nbytes)
         for offset, x in arrays:
-            self._copy_on_host(np.ndarray(x.shape, x.dtype, slot.pinned, offset), x)
+            self._host.copy(np.ndarray(x.shape, x.dtype, slot.pinned, offset), x)
         if slot.landing and nbytes >= LARGE_BYTES:
             with driver.beside("uploads", after=slot.emptied):
                 driver.upload(slot.landing.address, slot.pinned[:nbytes])
@@ -89,4 +70,4 @@ class Copier:
             for start in range(0, len(flat), PIECE_BYTES):
                 piece = flat[start : start + PIECE_BYTES]
                 driver.download(pinned[: len(piece)], source + start)
-                self._copy_on_host(piece, pinned[: len(piece)])
+                self._host.copy(piece, pinned[: len(piece)])

@@ -9,6 +9,7 @@ import rabbet
 from emulation import emulator
 from helpers import assert_close, normal
 from rabbet.runtime import devices
+from rabbet_kernels.common import host_copies
 from rabbet_kernels.cuda import copies
 
 pytestmark = pytest.mark.cuda
@@ -17,6 +18,7 @@ pytestmark = pytest.mark.cuda
 @pytest.fixture(autouse=True)
 def small_is_large(monkeypatch):
     monkeypatch.setattr(copies, "LARGE_BYTES", 64)
+    monkeypatch.setattr(host_copies, "PART_BYTES", 64)
     monkeypatch.setattr(copies, "PIECE_BYTES", 1000)
 
 

@@ -12,6 +12,7 @@ from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
 
 from keras_rabbet.src.data.adapter import DatasetAdapter, is_dataset
+from keras_rabbet.src.data.arrays import batches_of
 from keras_rabbet.src.parallel import job
 from keras_rabbet.src.training.batches import count_samples, first_batch, with_arrays
 from rabbet_kernels.ranks import ProcessGroup
@@ -79,7 +80,7 @@ class ShardingAdapter(DataAdapter):
 
     def _own_batches(self) -> Iterator[Any]:
         # A PyDataset's workers would wait for ever for a first batch.
-        return iter(()) if self._own.num_batches == 0 else self._own.get_numpy_iterator()
+        return iter(()) if self._own.num_batches == 0 else batches_of(self._own)
 
     def get_numpy_iterator(self) -> Iterator[Shard]:
         batches = self._own_batches()
