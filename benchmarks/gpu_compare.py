@@ -23,7 +23,6 @@ from pathlib import Path
 from compare import HERE, child, load, seconds
 
 COLUMNS = ("fit_ms", "predict_ms")
-WORKLOADS = HERE / "gpu_workloads.py"
 READY = "ready to be timed"
 TF32 = {
     "on": {"RABBET_TF32": "1", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "1"},
@@ -43,12 +42,12 @@ def median_ms(job):
     return 1e3 * statistics.median(times)
 
 
-def measure(name):
+def measure(workloads, name):
     import keras
     import numpy as np
 
     keras.utils.set_random_seed(0)
-    model, batches = load(WORKLOADS)[name]()
+    model, batches = load(workloads)[name]()
     steps, size = len(batches), len(batches[0][0])
     x, y = (np.concatenate(part) for part in zip(*batches))
     losses = []
@@ -69,8 +68,8 @@ def measure(name):
     return row | {"losses": losses}
 
 
-def start(name, backend, tf32, errors):
-    environment = os.environ | TF32[tf32]
+def start(name, backend, args, errors):
+    environment = os.environ | TF32[args.tf32]
     environment |= {
         "KERAS_BACKEND": backend,
         "KERAS_ALLOW_UNOFFICIAL_BACKEND": "1",
@@ -79,17 +78,17 @@ def start(name, backend, tf32, errors):
     }
     python = os.environ.get(f"{backend.upper()}_PYTHON", sys.executable)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
-    command = [python, __file__, "--child", name]
+    command = [python, __file__, "--workloads", args.workloads, "--child", name]
     return subprocess.Popen(command, env=environment, text=True, **pipes)
 
 
-def time_together(names, backend, tf32):
+def time_together(names, backend, args):
     """Yields each name that did not fail, with its row."""
     with tempfile.TemporaryDirectory() as folder:
         children = {}
         for name in names:
             with Path(folder, name).open("w") as errors:
-                children[name] = start(name, backend, tf32, errors)
+                children[name] = start(name, backend, args, errors)
         for process in children.values():
             next((line for line in process.stdout if line.strip() == READY), None)
         for name, process in children.items():
@@ -124,6 +123,7 @@ def main():
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--backends", default="rabbet,jax,torch")
+    parser.add_argument("--workloads", type=Path, default=HERE / "gpu_workloads.py")
     parser.add_argument("--only", help="model names, comma-separated")
     parser.add_argument("--tf32", choices=TF32, default="on", help="for all backends alike")
     parser.add_argument("--jobs", type=int, default=max(os.cpu_count() // 2, 1))
@@ -131,16 +131,16 @@ def main():
     parser.add_argument("--child", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
-        print(json.dumps(measure(args.child)))
+        print(json.dumps(measure(args.workloads, args.child)))
         return
 
     backends = args.backends.split(",")
-    names = args.only.split(",") if args.only else child(WORKLOADS, backends[0], "--list")
+    names = args.only.split(",") if args.only else child(args.workloads, backends[0], "--list")
     results = {name: {} for name in names}
     print(f"{'model':22}{'backend':12}" + "".join(f"{c:>12}" for c in COLUMNS))
     for backend in backends:
         for first in range(0, len(names), args.jobs):
-            for name, row in time_together(names[first : first + args.jobs], backend, args.tf32):
+            for name, row in time_together(names[first : first + args.jobs], backend, args):
                 results[name][backend] = row
                 show(name, backend, row)
     show_ratios(results)

@@ -133,8 +133,10 @@ def scatter(card: Card, call: Call) -> list[Step]:
     steps: list[Step] = [Loop.copy(call.reads[0], out)]
     positions, updates = contiguous(call.reads[1:], steps)
     count = positions.size
-    order = View.fresh((count,), "int32")
-    steps += _sort(card, positions.restride(order.shape, order.strides), order)
+    order = View.filled(0, (1,), "int32")  # As for each token that goes into a decoder's cache.
+    if count > 1:
+        order = View.fresh((count,), "int32")
+        steps += _sort(card, positions.restride(order.shape, order.strides), order)
     lookup = _Lookup.of(out, updates, call.params["axis"], count)
     reads = [positions, order, updates]
     sums = View.filled(0, (), sum_dtype(out.dtype, add * count))

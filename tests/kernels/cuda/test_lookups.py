@@ -72,3 +72,12 @@ def test_random_updates_with_a_few_frequent_ids(seed):
     for i, row in zip(ids, rows):
         expected[i] = expected[i] + row if is_added else row
     np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("is_added", [False, True])
+def test_an_update_of_one_row(is_added):
+    table, row = small_integers(5, 8), small_integers(1, 8) + 1
+    update = rabbet.jit(lambda x, ids: rabbet.update(x, [ids], row, add=is_added))
+    actual = update(table.copy(), np.array([3], "int32"))
+    table[3] = row + is_added * table[3]
+    np.testing.assert_array_equal(actual, table)
