@@ -37,10 +37,12 @@ def _heaviest(works: Mapping[Source, int]) -> list[Source]:
 class Background:
     """Whenever the interpreter has done enough `work`, a compiler takes the loops that do most."""
 
-    def __init__(self, toolchain: Toolchain, cache: KernelCache) -> None:
+    def __init__(self, toolchain: Toolchain, cache: KernelCache, runtime: ctypes.CDLL) -> None:
         self.news = 0  # It changes whenever `request` may give another answer.
         self.work = 0  # Programs add to it, and a request that finds enough clears it.
+        self._plans = 0
         self._toolchain, self._cache = toolchain, cache
+        self._running_compilers = ctypes.c_int.in_dll(runtime, "running_compilers")
         self._has_stopped = not toolchain.is_present
         self._waiting: dict[Source, int] = {}  # With the work of each.
         self._job: CompilerJob | None = None
@@ -51,7 +53,9 @@ class Background:
 
     def note_new_plan(self) -> None:
         """While Python makes one plan after another, the other cores are free for a compiler."""
-        self.work += WORTH_COMPILING // _PLANS_WORTH_COMPILING
+        self._plans += 1
+        if self._plans % _PLANS_WORTH_COMPILING == 0:
+            self.work += WORTH_COMPILING
 
     def request(self, loops: Mapping[Source, int]) -> dict[Source, ctypes.CDLL]:
         """Those of `loops` that are compiled. The others will be, in the order of their work."""
@@ -96,6 +100,7 @@ class Background:
             on_failure.callback(self._close_job)
             job = self._job = CompilerJob(_heaviest(self._waiting))
             job.start(self._toolchain)
+            self._running_compilers.value = 1
             threading.Thread(None, self._wait_for, "rabbet-compiler", [job], daemon=True).start()
             on_failure.pop_all()
 
@@ -125,6 +130,7 @@ class Background:
         self.news += 1
 
     def _close_job(self) -> None:
+        self._running_compilers.value = 0
         if self._job:
             self._job.close()
         self._job = None
@@ -146,5 +152,5 @@ class Background:
         """A forked child asks again for the loops of those programs that it runs."""
         if self._job:
             self._job.disown()
-        self._job, self._waiting = None, {}
+        self._job, self._waiting, self._running_compilers.value = None, {}, 0
         self.news += 1

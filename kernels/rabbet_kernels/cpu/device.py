@@ -46,7 +46,7 @@ class CpuDevice(Device):
 
     @functools.cached_property
     def _background(self) -> Background:
-        return Background(self.supply.toolchain, self.supply.cache)
+        return Background(self.supply.toolchain, self.supply.cache, self.supply.runtime)
 
     def describe(self) -> dict[str, str]:
         threads, width = self.target.threads, 8 * self.target.vector_bytes
@@ -110,4 +110,6 @@ class CpuDevice(Device):
         loaded = program.CpuProgram(plan, functions, runtime, self.workspaces, allocate, background)
         if form == "compiled":
             loaded.settle()
+        elif use is not Use.PREPARATION:
+            loaded.anticipate()
         return loaded

@@ -89,6 +89,11 @@ class CpuProgram(Program):
         self._demand = Demand(runtime.scratch_bytes + plan.arena.nbytes + encoder.lane_bytes)
         self._results = [allocator(view.shape, view.dtype, allocate) for view in plan.results]
 
+    def anticipate(self) -> None:
+        """Counts on being run many times."""
+        if self._swapper:
+            self._swapper.anticipate()
+
     def settle(self) -> None:
         """Waits until the loops are in the form in which they will stay."""
         if self._swapper:

@@ -12,6 +12,7 @@ from rabbet_kernels.ir.plan import Repeat, Step
 
 _FORMS = "auto", "interpreted", "compiled"
 _WORTH_A_LOOK = 10**6  # Interpreting less loses less than a call of `swap` takes.
+_EXPECTED_RUNS = 32
 _TYPICAL_ITERATIONS = 16  # Of a loop that does not know its own.
 
 
@@ -71,6 +72,13 @@ class Swapper:
         self._interpreted = collections.Counter({x: loops[x] for x in loops if x not in ready})
         self._work, self._news = self._interpreted.total(), news
         self.is_worth_a_look = self._work >= _WORTH_A_LOOK
+
+    def anticipate(self) -> None:
+        """A heavy plan's loops will be compiled soon anyway. Now a core is likely to be idle, while
+        Python readies the first run."""
+        self.swap()  # Those in the cache need not count.
+        self._background.work += _EXPECTED_RUNS * self._work
+        self.swap()
 
     def settle(self) -> None:
         """Waits for the compiler, if there is one."""

@@ -140,6 +140,7 @@ def test_steps_go_on_until_the_loop_arrives_and_the_next_process_has_it_at_once(
 def test_no_compiler_starts_until_all_programs_together_have_done_enough_work(run):
     code = """
         import threading
+        background._PLANS_WORTH_COMPILING = 100
         others, once = [device.load(plan) for _ in range(8)], program._swapper._work
         device._background.work = once
         background.WORTH_COMPILING = swapping.WORTH_COMPILING = 10 * once
@@ -169,6 +170,47 @@ def test_a_loop_with_little_of_the_work_waits_for_a_later_compiler(run):
         assert not both._swapper._interpreted
     """
     assert not run(code).stderr
+
+
+def test_a_heavy_plan_starts_the_compiler_before_its_first_run(run):
+    code = """
+        enough = swapping._EXPECTED_RUNS * program._swapper._work
+        for limit, is_started in (2 * enough, False), (enough, True):
+            background.WORTH_COMPILING = swapping.WORTH_COMPILING = limit
+            device._background.work = 0
+            device.load(plan)
+            assert bool(device._background._job) == is_started
+    """
+    assert not run(code, WORTH_COMPILING=str(10**12)).stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+@pytest.mark.parametrize("way_back", ["done", "failed", "forked"])
+def test_the_pool_leaves_the_compiler_a_core_for_as_long_as_it_runs(run, way_back):
+    code = f"""
+        import threading
+        warnings.simplefilter("ignore")
+        os.environ["RABBET_LOOPS"] = "interpreted"
+        large = np.tile(x, 400)
+        function = rabbet.jit(rabbet.tanh)
+        def workers_after_a_large_step():
+            before = set(os.listdir("/proc/self/task"))
+            function(large)
+            return len(set(os.listdir("/proc/self/task")) - before)
+        until(runs)
+        assert workers_after_a_large_step() == 0
+        if {way_back == "forked"}:
+            if not (child := os.fork()):
+                os._exit(workers_after_a_large_step())
+            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+            sys.exit()
+        if {way_back == "failed"}:
+            os.killpg(int((folder / "runs").read_text().split()[0]), signal.SIGKILL)
+        (folder / "gate").touch()
+        until(lambda: threading.active_count() == 1)
+        assert workers_after_a_large_step() == 1
+    """
+    assert not run(code, RABBET_NUM_THREADS="2").stderr
 
 
 def test_many_new_plans_start_the_compiler_too(run):
