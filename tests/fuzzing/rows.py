@@ -58,6 +58,8 @@ def check(dice, length=8, executor=None):
         *dice.pick((2,), (5,), (37,), (3, 4), (2, 3, 3), (columns if columns < 70 else 9,)),
         columns,
     )
+    if dice.chance(0.2):
+        shape = (1,) * (len(shape) - 1) + (columns,)
     dtype, seed = dice.pick("float32", "float32", "float16", "bfloat16"), dice.getrandbits(32)
     specs = [(shape, slice(None)), *(_operand(dice, shape) for _ in range(3))]
 

@@ -10,7 +10,7 @@ import operator
 from collections.abc import Collection, Iterator, Sequence
 
 from rabbet.compiler.terms import Store, Term, Terms, assemble, reshaped
-from rabbet_kernels.ir.dtypes import Shape
+from rabbet_kernels.ir.dtypes import FLOATS, Shape
 from rabbet_kernels.ir.memory import Buffer, View, merge_axes
 from rabbet_kernels.ir.plan import Loop
 from rabbet_kernels.ir.rows import Rows
@@ -31,6 +31,15 @@ def ways_to_join(loops: Sequence[Loop], needed: Collection[Buffer]) -> Iterator[
         yield from _joined(Loop, loops, shape, min(reductions, default=()), needed)
     if down_columns and along_rows in reductions <= {along_rows, down_columns}:
         yield from _joined(Rows, loops, shape, along_rows, needed)
+    if shape == (size,) and reductions == {along_rows} and any(map(_reduces_one_row, full)):
+        yield from _joined(Rows, loops, (1, size), (0, 1), needed)
+
+
+def _reduces_one_row(loop: Loop) -> bool:
+    """As for a decoder's token. Norms of weights and checks of gradients are better bundled."""
+    totals = (to for to, result in zip(loop.writes, loop.results) if result.reducer)
+    is_row = len(loop.shape) > 1 and _size(loop) == loop.shape[-1]
+    return is_row and any(total.dtype in FLOATS for total in totals)
 
 
 def _size(loop: Loop) -> int:
@@ -53,10 +62,11 @@ def _common_shape(loops: Sequence[Loop]) -> Shape | None:
     return tuple(outer // inner for outer, inner in pairs)
 
 
-def _follows_totals(loop: Loop, per_total: Shape) -> bool:
-    """The loop after a single total is left to be bundled with its like."""
+def _follows_totals(kind: type[Loop], loop: Loop, per_total: Shape) -> bool:
+    """The loop after a plain loop's single total is left to be bundled with its like."""
     is_pointwise = not any(result.reducer for result in loop.results)
-    return is_pointwise and _size(loop) == math.prod(per_total) > 1
+    may_follow = kind is Rows or _size(loop) > 1
+    return is_pointwise and may_follow and _size(loop) == math.prod(per_total)
 
 
 def _joined(
@@ -68,7 +78,7 @@ def _joined(
     written: dict[Buffer, bool] = {}  # Whether it is known as soon as its own element is read.
     for loop in loops:
         is_full = _size(loop) == math.prod(shape)
-        if not (is_full or _follows_totals(loop, per_total)):
+        if not (is_full or _follows_totals(kind, loop, per_total)):
             return
         if not (views := reshaped((*loop.reads, *loop.writes), shape if is_full else per_total)):
             return

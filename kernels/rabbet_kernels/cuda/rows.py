@@ -92,5 +92,5 @@ def expand_rows(rows: Rows, card: Card) -> list[Step] | None:
     strides = [stride for view in views for stride in view.strides]
     words = RowArgs(rows=count, length=length, sizes=outer, strides=strides).words()
     kernel = row_kernel(operands, rows.body, rows.results, len(outer), layout)
-    trial = Trial(FAST_PATH, "long" if layout.spans_warps else "short")
+    trial = Trial(FAST_PATH, "lone" if count == 1 else "long" if layout.spans_warps else "short")
     return [Launch(rows.reads, tuple(writes), kernel, words, blocks, trial=trial), *after]

@@ -2,6 +2,7 @@
 
 import math
 
+import keras
 import numpy as np
 import pytest
 
@@ -56,7 +57,10 @@ def test_a_random_program_gives_the_same_results(seed):
 
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [((3, 5, 7), "float32"), ((700, 24), "float16"), ((9, 768), "float16"), ((2, 4100), "float32")],
+    [
+        *[((3, 5, 7), "float32"), ((700, 24), "float16"), ((9, 768), "float16")],
+        *[((2, 4100), "float32"), ((1, 1, 577), "float32"), ((1, 2048), "float16")],
+    ],
 )
 def test_layer_norm_and_its_gradients(shape, dtype):
     x, upstream = normal(*shape, dtype=dtype) + 3, normal(*shape, seed=1, dtype=dtype)
@@ -82,10 +86,23 @@ def test_a_nan_or_an_infinity_stays_in_its_row():
 
 
 @pytest.mark.parametrize("function", [nn.layer_norm, nn.rms_norm, nn.softmax, nn.log_softmax])
-def test_rows_are_read_once_in_one_launch(function):
-    spec = (8, 64, 768), "float16"
+@pytest.mark.parametrize("rows", [(8, 64), (1, 1)])
+def test_rows_are_read_once_in_one_launch(function, rows):
+    spec = (*rows, 768), "float16"
     steps = launches(lambda x, y: function(x + y), spec, spec)
     assert (len(steps), bytes_per_element(steps, math.prod(spec[0]))) == (1, 6)
+
+
+def test_the_checks_of_many_single_rows_still_share_their_launches():
+    def count(rows):
+        with rabbet.device("cpu"):
+            graph = rabbet.jit(check).graph([np.zeros((1, 300), "float32")] * rows)
+        return len(compile_graph(graph, 0, 0, devices.gpu(0)).steps)
+
+    def check(rows):
+        return rabbet.stack([keras.ops.all(keras.ops.isfinite(row)) for row in rows]).all()
+
+    assert count(12) == count(4)
 
 
 def test_layer_norms_gradients_take_one_pass():

@@ -1,11 +1,11 @@
-"""Loops over rows that stay in registers: those of one warp, and longer ones."""
+"""Loops over rows that stay in registers: those of one warp, longer ones, and a single one."""
 
 from rabbet.core.tensors import Tensor
 from rabbet.nn.activations import peak_of
 from rabbet.nn.norms import layer_norm
 from rabbet.runtime.probes import Probe
 
-_SHAPES = {"short": (37, 40), "long": (5, 1000)}
+_SHAPES = {"short": (37, 40), "long": (5, 1000), "lone": (1, 600)}
 CASES = tuple(_SHAPES)
 
 
