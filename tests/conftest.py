@@ -30,6 +30,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the cuda tests on a real GPU")
+    parser.addoption("--as-sm", type=int, choices=(75, 80), help="with an older GPU's kernels")
     parser.addoption("--keep-kernels", action="store_true", help="use the usual kernel cache")
 
 
@@ -45,6 +46,10 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The same tests on every machine.
     elif not find_gpus()[0]:
         raise pytest.UsageError("--gpu needs an NVIDIA GPU and its driver, and found none.")
+    elif capability := config.getoption("as_sm"):
+        from older_card import pose_as
+
+        pose_as(capability, stack.enter_context(pytest.MonkeyPatch.context()))
 
 
 def pytest_collection_modifyitems(config, items):
