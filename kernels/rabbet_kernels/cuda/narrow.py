@@ -7,6 +7,7 @@ from typing import NamedTuple
 from rabbet_kernels.common.device import Kernels
 from rabbet_kernels.common.expansion import ceil_div, combine_partials, contiguous
 from rabbet_kernels.common.structs import Struct
+from rabbet_kernels.cuda import byte_products
 from rabbet_kernels.cuda.alignment import alignment
 from rabbet_kernels.cuda.array import Gpu
 from rabbet_kernels.cuda.blas import blas_dtypes
@@ -95,10 +96,12 @@ class Variant(NamedTuple):
 
 
 def suits(card: Card, problem: NarrowProblem) -> bool:
+    if problem.rows > _MAX_ROWS:
+        return byte_products.suits(card, problem)
     dtype = problem.coding.dtype
     is_for_cublas = problem.codes_dtype == dtype and dtype in blas_dtypes(card)
-    fits = problem.rows <= _MAX_ROWS and problem.depth * problem.columns >= _MIN_WEIGHTS
-    return card.allows(FAST_PATH) and fits and not is_for_cublas
+    is_large = problem.depth * problem.columns >= _MIN_WEIGHTS
+    return card.allows(FAST_PATH) and is_large and not is_for_cublas
 
 
 def _variant(product: NarrowProduct) -> Variant:
@@ -158,6 +161,8 @@ def _part_depth(card: Card, depth: int, blocks: int, step: int, summers: int) ->
 def _launches(card: Card, call: Call) -> list[Step]:
     steps: list[Step] = []
     product = NarrowProduct.of_call(call)
+    if product.rows > _MAX_ROWS and byte_products.suits(card, product.problem):
+        return byte_products.multiply(product)
     if len(_batch(product)) > 2:
         dense = dataclasses.replace(call, reads=contiguous(call.reads, steps))
         product = NarrowProduct.of_call(dense)

@@ -52,19 +52,26 @@ def _stretch_size(product: Product) -> int:
     return next((size for size in sizes if product.depth % size == 0), sizes[0])
 
 
+def over_stretches(product: Product, size: int, partials: View) -> list[Step]:
+    """The product over each stretch of the depth, into the first of `partials`."""
+    depth, steps = product.depth, list[Step]()
+    # cuBLAS has one batch axis. Where that is free, the whole stretches go in one call.
+    together = max(depth // size, 1) if product.batch_size == 1 else 1
+    for i in (0, *range(together, ceil_div(depth, size))):
+        part = _stretch(product, i * size, min(size, depth - i * size)).into_partial(partials, i)
+        steps += gemm(_side_by_side(part, together) if i == 0 and together > 1 else part)
+    return steps
+
+
 def _in_parts(product: Product, accumulate: bool) -> list[Step]:
     """A long product, as the sum of products over stretches of its depth."""
-    c, depth, size = product.c, product.depth, _stretch_size(product)
-    parts = ceil_div(depth, size)
+    c, size = product.c, _stretch_size(product)
+    parts = ceil_div(product.depth, size)
     partials = product.partial_sums(parts + accumulate)
     steps: list[Step] = (
         [Loop.copy(c, product.into_partial(partials, parts).c)] if accumulate else []
     )
-    # cuBLAS has one batch axis. Where that is free, the whole parts go in one call.
-    together = depth // size if product.batch_size == 1 else 1
-    for i in (0, *range(together, parts)):
-        part = _stretch(product, i * size, min(size, depth - i * size)).into_partial(partials, i)
-        steps += gemm(_side_by_side(part, together) if i == 0 and together > 1 else part)
+    steps += over_stretches(product, size, partials)
     # A reduction needs a dense target, and the groups of a convolution lie between each other.
     total = View.fresh(c.shape, partials.dtype)
     return [*steps, combine_partials(partials, total), Loop.copy(total, c)]

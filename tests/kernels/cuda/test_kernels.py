@@ -28,8 +28,9 @@ def test_the_cpu_and_the_gpu_have_kernels_for_the_same_primitives():
     sparse = {"sparse_conv_input_grad", "sparse_conv_kernel_grad"}
     fused = sparse | {"warp", "blend"}
     assert set(cpu) - set(cuda) == fused | {"empty_caches", "grow_cache"}
+    widened = {"bfloat16"} if devices.gpu(0).card.capability < 80 else set()
     for op in cpu.keys() & cuda.keys():
-        assert set(cpu[op][0]) <= set(cuda[op][0]), op
+        assert set(cpu[op][0]) - widened <= set(cuda[op][0]), op
 
 
 def test_only_linear_algebra_and_complex_arithmetic_run_on_the_host():

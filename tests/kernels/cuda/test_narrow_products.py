@@ -9,6 +9,7 @@ import pytest
 
 import rabbet
 from emulation import nvrtc
+from emulation.install import EmulatedGpu
 from fuzzing import narrow as random_products
 from fuzzing.common import Dice
 from helpers import assert_close, normal
@@ -132,7 +133,47 @@ def test_many_rows_and_plain_halves_are_left_to_cublas():
     assert not launches_of(plain, normal(1, 1, 96))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("depth", [40, 1024, 1025, 3100])
+def test_many_rows_of_int8_go_to_tensor_cores_and_stay_exact(depth):
+    rng = np.random.default_rng(depth)
+    a, codes = (rng.integers(-128, 128, s, "int8") for s in [(2, 11, depth), (2, depth, 52)])
+    a[:, 0], codes[..., 0], codes[..., 1] = -128, -128, 127
+    a[:, 1], codes[:, -1, :2] = 127, 3  # Odd sums past 2^24, which a float32 cannot hold.
+
+    def function(a, codes, transposed):
+        pairs = [(a, codes[0]), (a, codes), (a[0, ::-1], codes[1, ::-1, 1::2])]
+        return [x.astype("int32") @ w.astype("int32") for x, w in [*pairs, (a, transposed.T)]]
+
+    arrays = a, codes, codes[1].T.copy()
+    steps = compile_graph(rabbet.jit(function).graph(*arrays), 0, 0, devices.gpu(0)).all_steps()
+    assert not any(step.label.startswith("integer_matmul") for step in steps)
+    assert_close(rabbet.jit(function)(*arrays), function(*arrays), 0)
+
+
+@pytest.mark.emulated
+def test_tensor_cores_that_drop_a_last_bit_fail_their_trial(monkeypatch):
+    gpu = EmulatedGpu(runs_trials=True)
+    gpu.install(monkeypatch)
+    multiply = gpu.cublas._multiply
+
+    def truncating(stream, transposed, scales, a, b, c, d):
+        multiply(stream, transposed, scales, a, b, c, d)
+        sums = gpu.cublas._array(d).view("uint32")
+        stream.enqueue("truncation", lambda: np.bitwise_and(sums, 0xFFFFFFFE, out=sums))
+
+    monkeypatch.setattr(gpu.cublas, "_multiply", truncating)
+    a = np.full((9, 1001), 127, "int8")
+    with pytest.warns(UserWarning, match="byte_products differs from the plain one"):
+        product = rabbet.jit(lambda a, b: a.astype("int32") @ b.astype("int32"))(a, a.T.copy())
+    np.testing.assert_array_equal(product, np.full((9, 9), 1001 * 127 * 127))
+
+
+def test_int8_layers_on_many_rows_give_the_results_of_keras():
+    function = products_of([(kind, "int8", "float32") for kind in KINDS], 96, 64)
+    assert_as_on_the_cpu(function, normal(2, 7, 96))
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2, 28, 46])  # The last two have many rows of int8.
 def test_a_random_product_gives_the_results_of_the_eager_ops(seed, monkeypatch):
     monkeypatch.setattr(Primitive, "evaluate", Primitive.run_on_numpy)
     random_products.check(Dice(seed))
