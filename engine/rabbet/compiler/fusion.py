@@ -247,22 +247,23 @@ def _is_worth_recomputing(expression: Expression) -> bool:
     )
 
 
+def _visit(x: Fusible, recomputed: Mapping[View, Expression], found: dict[Fusible, None]) -> None:
+    """As a closure that calls itself, it would keep `found` alive until garbage is collected."""
+    if x in found:
+        return
+    if isinstance(x, Expression):
+        for operand in x.operands:
+            _visit(operand, recomputed, found)
+    elif x in recomputed:
+        _visit(recomputed[x], recomputed, found)
+    found[x] = None
+
+
 def _in_order(cluster: _Cluster, recomputed: Mapping[View, Expression]) -> list[Fusible]:
     """All that the cluster's results need, each after what it is computed from."""
     found: dict[Fusible, None] = {}
-
-    def visit(x: Fusible) -> None:
-        if x in found:
-            return
-        if isinstance(x, Expression):
-            for operand in x.operands:
-                visit(operand)
-        elif x in recomputed:
-            visit(recomputed[x])
-        found[x] = None
-
     for value, _, _ in cluster.stores:
-        visit(value)
+        _visit(value, recomputed, found)
     return list(found)
 
 
