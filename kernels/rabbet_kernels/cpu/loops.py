@@ -57,7 +57,10 @@ def _split(sizes: list[int], reduced: list[int], cost: int) -> tuple[int, int]:
     kept = [axis for axis in range(len(sizes)) if axis not in reduced]
     is_tall = outermost in reduced and items >= 2 * _MIN_PARTIAL_ITEMS
     in_parts = is_tall or items > _LONG_SUM or not kept
-    axis = max(reduced if in_parts else kept, key=lambda a: (min(sizes[a], _ENOUGH_TASKS), -a))
+    # Tasks that each take a thin strip of every row all pass through the same pages.
+    pieces = sizes if in_parts else [*sizes[:-1], ceil_div(sizes[-1], _LONG_ROW)]
+    candidates = reduced if in_parts else kept
+    axis = max(candidates, key=lambda a: (min(pieces[a], _ENOUGH_TASKS), sizes[a] > 1, -a))
     if in_parts and items // sizes[axis] > _LONG_SUM:
         axis = max(reduced, key=sizes.__getitem__)
     if in_parts:
@@ -130,7 +133,7 @@ def _with_longer_rows(target: Target, loop: Loop) -> list[Step]:
     reads, writes = tuple(longer[: len(loop.reads)]), tuple(longer[len(loop.reads) :])
     return [
         *before,
-        *_launched(target, Loop(reads, writes, shape, loop.body, loop.results)),
+        *expand_loop(target, Loop(reads, writes, shape, loop.body, loop.results)),
         *after,
     ]
 

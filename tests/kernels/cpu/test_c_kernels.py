@@ -388,7 +388,11 @@ def test_short_rows_are_joined_without_mixing_columns(shape):
 
 
 @pytest.mark.parametrize(
-    "shape", [(3, 700, 32, 2), (5, 401, 4, 11), (2, 70, 33, 16), (1, 99, 7, 97)]
+    "shape",
+    [
+        *[(3, 700, 32, 2), (5, 401, 4, 11), (2, 70, 33, 16), (1, 99, 7, 97)],
+        *[(3, 960, 4, 4), (2, 1100, 3, 5)],  # Their rows are joined twice.
+    ],
 )
 def test_short_rows_are_joined_without_mixing_groups(shape):
     def function(x, mean, scale):
@@ -398,3 +402,11 @@ def test_short_rows_are_joined_without_mixing_groups(shape):
     arrays = [normal(*s) for s in (shape, (shape[0], 1, shape[2], 1), shape[2:])]
     expected = function(*(array.astype("float64") for array in arrays))
     assert_close(on_c(function, *arrays), expected)
+
+
+@pytest.mark.parametrize("shape", [(3, 4096, 4, 4), (5, 900, 128)])
+def test_sums_over_a_few_images_go_image_by_image_in_long_rows(shape):
+    graph = rabbet.jit(lambda x: x.sum((1, *range(3, x.ndim)))).graph(normal(*shape))
+    steps = compile_graph(graph, 0, 0, devices.cpu()).steps
+    (whole,) = (step for step in steps if step.reads[0].size == np.prod(shape))
+    assert whole.tasks == shape[0] and whole.reads[0].shape[-1] >= 128
