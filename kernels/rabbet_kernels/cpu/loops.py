@@ -3,6 +3,7 @@
 The division follows from the shape alone, so sums do not depend on the number of threads.
 """
 
+import itertools
 import math
 import operator
 
@@ -82,12 +83,13 @@ def _access(row_stride: int, column_stride: int) -> Access:
     return Access.PER_ROW if row_stride else Access.FIXED
 
 
-def _rows_to_join(rows: int, columns: int, reduces: bool) -> int:
+def _rows_to_join(rows: int, columns: int, reduces: bool, most: int) -> int:
     """Short rows waste lanes, or make each step of a sum wait for the one before."""
     waits = reduces and columns <= 2 * LINE_FLOATS
     if columns > _AMPLE_ROW or not (columns % LINE_FLOATS or waits):
         return 1
-    lengths = [n * columns for n in range(1, _LONG_ROW // columns + 2) if rows % n == 0]
+    counts = range(1, max(min(_LONG_ROW // columns + 1, most), 1) + 1)
+    lengths = [n * columns for n in counts if rows % n == 0]
     whole = (n for n in lengths if n >= _AMPLE_ROW and n % LINE_FLOATS == 0)
     return next(whole, lengths[-1]) // columns
 
@@ -105,7 +107,10 @@ def _with_longer_rows(target: Target, loop: Loop) -> list[Step]:
     if len(axes) < 2:
         return []
     (*outer, rows, columns), *strides = zip(*axes)
-    times = _rows_to_join(rows, columns, any(result.reducer for result in loop.results))
+    repeated = (far for *far, down, across in strides if across and not down)
+    copies = max((math.prod(itertools.compress(outer, far)) for far in repeated), default=1)
+    most = size // (_SMALL_SHARE * copies * columns)
+    times = _rows_to_join(rows, columns, any(result.reducer for result in loop.results), most)
     if times == 1:
         return []
 

@@ -392,6 +392,7 @@ def test_short_rows_are_joined_without_mixing_columns(shape):
     [
         *[(3, 700, 32, 2), (5, 401, 4, 11), (2, 70, 33, 16), (1, 99, 7, 97)],
         *[(3, 960, 4, 4), (2, 1100, 3, 5)],  # Their rows are joined twice.
+        (9, 336, 7, 1),  # Only so far that each sample's totals stay small.
     ],
 )
 def test_short_rows_are_joined_without_mixing_groups(shape):
@@ -404,7 +405,7 @@ def test_short_rows_are_joined_without_mixing_groups(shape):
     assert_close(on_c(function, *arrays), expected)
 
 
-@pytest.mark.parametrize("shape", [(3, 4096, 4, 4), (5, 900, 128)])
+@pytest.mark.parametrize("shape", [(4, 4096, 4, 4), (6, 900, 128)])
 def test_sums_over_a_few_images_go_image_by_image_in_long_rows(shape):
     graph = rabbet.jit(lambda x: x.sum((1, *range(3, x.ndim)))).graph(normal(*shape))
     steps = compile_graph(graph, 0, 0, devices.cpu()).steps
