@@ -44,7 +44,7 @@ def inspect(library):
     assert {source for source, _ in imports} == {"libSystem"}, imports
     print("Imports from libSystem:", *sorted({name for _, name in imports}))
     exports = objdump(library, "--exports-trie").split()
-    used = {"_run_plan", "_scratch_bytes", "_running_compilers", "_has_dot_instructions"}
+    used = {"_run_plan", "_scratch_bytes", "_lent_cores", "_has_dot_instructions"}
     assert used < set(exports)
     start = int(re.search(r"LC_CODE_SIGNATURE\n.*\n +dataoff (\d+)", headers)[1])
     print(f"The ad hoc signature matches all {signed_pages(library.read_bytes(), start)} pages.")

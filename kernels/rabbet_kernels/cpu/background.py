@@ -15,8 +15,8 @@ from rabbet_kernels.cpu.source import Source
 from rabbet_kernels.cpu.toolchain import Toolchain
 from rabbet_kernels.errors import DeviceError
 
-# In elements times bytes of bytecode. Interpreting so much loses some 40 ms, or a tenth of what a
-# compiler takes from the steps while it runs. The cache repays the rest.
+# In elements times bytes of bytecode. Interpreting so much loses 20 to 40 ms. A compiler then
+# starts, on the time that the steps leave idle.
 WORTH_COMPILING = 2 * 10**11
 _PLANS_WORTH_COMPILING = 6
 _LOOPS_PER_JOB = 64
@@ -42,7 +42,7 @@ class Background:
         self.work = 0  # Programs add to it, and a request that finds enough clears it.
         self._plans = 0
         self._toolchain, self._cache = toolchain, cache
-        self._running_compilers = ctypes.c_int.in_dll(runtime, "running_compilers")
+        self._lent_cores = ctypes.c_int.in_dll(runtime, "lent_cores")
         self._has_stopped = not toolchain.is_present
         self._waiting: dict[Source, int] = {}  # With the work of each.
         self._job: CompilerJob | None = None
@@ -57,8 +57,11 @@ class Background:
         if self._plans % _PLANS_WORTH_COMPILING == 0:
             self.work += WORTH_COMPILING
 
-    def request(self, loops: Mapping[Source, int]) -> dict[Source, ctypes.CDLL]:
-        """Those of `loops` that are compiled. The others will be, in the order of their work."""
+    def request(self, loops: Mapping[Source, int], is_urgent: bool) -> dict[Source, ctypes.CDLL]:
+        """Those of `loops` that are compiled. The others will be, in the order of their work.
+
+        If that `is_urgent`, the steps do without a core until the compiler is done.
+        """
         ready = {}
         with self._lock:
             for source, work in loops.items():
@@ -73,6 +76,8 @@ class Background:
                     self._start_job()
                 except OSError as error:
                     self._give_up(error)
+            if is_urgent and self._job and not ready:
+                self._lent_cores.value = 1
         return ready
 
     def finish(self, loops: Collection[Source]) -> None:
@@ -100,7 +105,6 @@ class Background:
             on_failure.callback(self._close_job)
             job = self._job = CompilerJob(_heaviest(self._waiting))
             job.start(self._toolchain)
-            self._running_compilers.value = 1
             threading.Thread(None, self._wait_for, "rabbet-compiler", [job], daemon=True).start()
             on_failure.pop_all()
 
@@ -130,7 +134,7 @@ class Background:
         self.news += 1
 
     def _close_job(self) -> None:
-        self._running_compilers.value = 0
+        self._lent_cores.value = 0
         if self._job:
             self._job.close()
         self._job = None
@@ -152,5 +156,5 @@ class Background:
         """A forked child asks again for the loops of those programs that it runs."""
         if self._job:
             self._job.disown()
-        self._job, self._waiting, self._running_compilers.value = None, {}, 0
+        self._job, self._waiting, self._lent_cores.value = None, {}, 0
         self.news += 1

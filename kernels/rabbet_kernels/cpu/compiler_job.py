@@ -1,4 +1,4 @@
-"""One run of the C compiler, at a low priority, that does not outlive this process."""
+"""One run of the C compiler, at the lowest priority, that does not outlive this process."""
 
 import contextlib
 import os
@@ -17,6 +17,7 @@ from rabbet_kernels.errors import DeviceError
 
 # Its input ends only if this process is killed, or leaves by `os._exit`.
 _JANITOR = 'read line; kill -s KILL -- "-$1"; command -p rm -rf -- "$0"'
+_NICEST = 19
 
 
 class CompilerJob:
@@ -36,7 +37,7 @@ class CompilerJob:
         self._command = toolchain.arguments(self.sources[0].flags, self.library)
         options: dict[str, Any] = {"process_group": 0}
         if sys.platform == "win32":
-            priority = subprocess.BELOW_NORMAL_PRIORITY_CLASS
+            priority = subprocess.IDLE_PRIORITY_CLASS
             options = {"creationflags": priority | subprocess.CREATE_NO_WINDOW}
         options["env"] = os.environ | dict.fromkeys(("TMPDIR", "TMP"), str(self._folder))
         with text.open("rb") as source, self._messages.open("wb") as messages:
@@ -45,8 +46,7 @@ class CompilerJob:
             if sys.platform != "win32":
                 group = self._compiler.pid
                 with contextlib.suppress(OSError):  # It has ended already.
-                    own = os.getpriority(os.PRIO_PROCESS, 0)
-                    os.setpriority(os.PRIO_PGRP, group, own + 5)  # Much lower, it would starve.
+                    os.setpriority(os.PRIO_PGRP, group, _NICEST)
                 command = ["/bin/sh", "-c", _JANITOR, str(self._folder), str(group)]
                 self._janitor = subprocess.Popen(command, stdin=subprocess.PIPE, **options)
 

@@ -12,7 +12,9 @@ from rabbet_kernels.ir.plan import Repeat, Step
 
 _FORMS = "auto", "interpreted", "compiled"
 _WORTH_A_LOOK = 10**6  # Interpreting less loses less than a call of `swap` takes.
-_EXPECTED_RUNS = 32
+_EXPECTED_RUNS = 128
+# Times WORTH_COMPILING. By then a program has lost about what it costs to lend the compiler a core.
+_WORTH_A_CORE = 4
 _TYPICAL_ITERATIONS = 16  # Of a loop that does not know its own.
 
 
@@ -53,17 +55,21 @@ class Swapper:
         for source, work in _work(steps):
             self._interpreted[source] += work
         self._work = self._interpreted.total()
+        self._work_so_far = 0  # Since the last loops arrived.
         self.is_worth_a_look = bool(self._interpreted)  # Once at least, for what is cached.
         self._news: int | None = None
         self._is_settled = False
 
-    def swap(self) -> None:
+    def swap(self, runs: int = 1) -> None:
         """Takes the loops that are ready, and asks for the others."""
         loops, background = self._interpreted, self._background
-        background.work += self._work
+        background.work += runs * self._work
+        self._work_so_far += runs * self._work
         if self._news == (news := background.news) and background.work < WORTH_COMPILING:
             return
-        ready = background.request(loops)
+        ready = background.request(loops, self._work_so_far >= _WORTH_A_CORE * WORTH_COMPILING)
+        if ready:
+            self._work_so_far = 0
         for kernel, positions in self._positions.items():
             if kernel.source in ready:
                 address = address_in(ready[kernel.source], kernel.name)
@@ -74,11 +80,11 @@ class Swapper:
         self.is_worth_a_look = self._work >= _WORTH_A_LOOK
 
     def anticipate(self) -> None:
-        """A heavy plan's loops will be compiled soon anyway. Now a core is likely to be idle, while
-        Python readies the first run."""
-        self.swap()  # Those in the cache need not count.
-        self._background.work += _EXPECTED_RUNS * self._work
-        self.swap()
+        """A heavy plan would soon lend a core anyway. Now one is likely to be idle, while Python
+        readies the first run."""
+        self.swap(runs=0)  # Those in the cache need not count.
+        if _EXPECTED_RUNS * self._work >= _WORTH_A_CORE * WORTH_COMPILING:
+            self.swap(_EXPECTED_RUNS)
 
     def settle(self) -> None:
         """Waits for the compiler, if there is one."""

@@ -174,19 +174,20 @@ def test_a_loop_with_little_of_the_work_waits_for_a_later_compiler(run):
 
 def test_a_heavy_plan_starts_the_compiler_before_its_first_run(run):
     code = """
-        enough = swapping._EXPECTED_RUNS * program._swapper._work
+        enough = swapping._EXPECTED_RUNS * program._swapper._work // swapping._WORTH_A_CORE
         for limit, is_started in (2 * enough, False), (enough, True):
             background.WORTH_COMPILING = swapping.WORTH_COMPILING = limit
             device._background.work = 0
             device.load(plan)
             assert bool(device._background._job) == is_started
+            assert device._background._lent_cores.value == is_started
     """
     assert not run(code, WORTH_COMPILING=str(10**12)).stderr
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
 @pytest.mark.parametrize("way_back", ["done", "failed", "forked"])
-def test_the_pool_leaves_the_compiler_a_core_for_as_long_as_it_runs(run, way_back):
+def test_a_program_that_has_waited_long_enough_lends_the_compiler_a_core(run, way_back):
     code = f"""
         import threading
         warnings.simplefilter("ignore")
@@ -197,6 +198,13 @@ def test_the_pool_leaves_the_compiler_a_core_for_as_long_as_it_runs(run, way_bac
             before = set(os.listdir("/proc/self/task"))
             function(large)
             return len(set(os.listdir("/proc/self/task")) - before)
+        limit = 100 * program._swapper._work
+        background.WORTH_COMPILING = swapping.WORTH_COMPILING = limit
+        calls = 0
+        while not device._background._lent_cores.value:
+            calls += step() == first
+            assert calls <= 100 * (swapping._WORTH_A_CORE + 1)
+        assert calls >= 100 * swapping._WORTH_A_CORE - 1
         until(runs)
         assert workers_after_a_large_step() == 0
         if {way_back == "forked"}:
@@ -210,7 +218,7 @@ def test_the_pool_leaves_the_compiler_a_core_for_as_long_as_it_runs(run, way_bac
         until(lambda: threading.active_count() == 1)
         assert workers_after_a_large_step() == 1
     """
-    assert not run(code, RABBET_NUM_THREADS="2").stderr
+    assert not run(code, RABBET_NUM_THREADS="2", WORTH_COMPILING=str(10**12)).stderr
 
 
 def test_many_new_plans_start_the_compiler_too(run):

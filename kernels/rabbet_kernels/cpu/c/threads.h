@@ -44,9 +44,8 @@ static struct {
     Monitor sleepers;
 } pool;
 
-/* Set by background.py. A worker that shared its core with the compiler would often be stopped in
-   the middle of a task, and all the others would wait for it. */
-_Atomic int running_compilers;
+/* To the background compiler, which gets next to no time on a busy core. background.py sets it. */
+_Atomic int lent_cores;
 
 #if defined(__x86_64__)
 INLINE void relax(void) { __builtin_ia32_pause(); }
@@ -162,8 +161,7 @@ static int share_out(const Caller *caller, const Job *job, i64 first, int width)
 /* Runs every task of a kernel, and returns whether any failed. */
 static int launch(const Caller *caller, const Job *job) {
     for (i64 task = 0; task < job->tasks; task++) {
-        /* Each other caller needs a core, and so does a compiler. */
-        const int width = caller->threads - (pool.callers - 1) - running_compilers;
+        const int width = caller->threads - lent_cores - pool.callers + 1; /* Each other caller needs a core. */
         if (width > 1 && task + 1 < job->tasks && !pool.is_busy && !atomic_exchange(&pool.is_busy, 1))
             return share_out(caller, job, task, width);
         if (job->kernel(job->operands, job->args, task, caller->scratch)) return 1;
