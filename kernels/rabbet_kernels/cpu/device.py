@@ -111,5 +111,5 @@ class CpuDevice(Device):
         if form == "compiled":
             loaded.settle()
         elif use is not Use.PREPARATION:
-            loaded.anticipate()
+            loaded.anticipate(plan.writes_state)
         return loaded

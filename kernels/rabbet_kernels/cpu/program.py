@@ -89,10 +89,10 @@ class CpuProgram(Program):
         self._demand = Demand(runtime.scratch_bytes + plan.arena.nbytes + encoder.lane_bytes)
         self._results = [allocator(view.shape, view.dtype, allocate) for view in plan.results]
 
-    def anticipate(self) -> None:
+    def anticipate(self, writes_state: bool) -> None:
         """Counts on being run many times."""
         if self._swapper:
-            self._swapper.anticipate()
+            self._swapper.anticipate(writes_state)
 
     def settle(self) -> None:
         """Waits until the loops are in the form in which they will stay."""

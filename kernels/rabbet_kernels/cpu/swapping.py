@@ -12,7 +12,7 @@ from rabbet_kernels.ir.plan import Repeat, Step
 
 _FORMS = "auto", "interpreted", "compiled"
 _WORTH_A_LOOK = 10**6  # Interpreting less loses less than a call of `swap` takes.
-_EXPECTED_RUNS = 128
+_EXPECTED_RUNS, _EXPECTED_UPDATES = 128, 4096
 # Times WORTH_COMPILING. By then a program has lost about what it costs to lend the compiler a core.
 _WORTH_A_CORE = 4
 _TYPICAL_ITERATIONS = 16  # Of a loop that does not know its own.
@@ -79,12 +79,13 @@ class Swapper:
         self._work, self._news = self._interpreted.total(), news
         self.is_worth_a_look = self._work >= _WORTH_A_LOOK
 
-    def anticipate(self) -> None:
+    def anticipate(self, writes_state: bool) -> None:
         """A heavy plan would soon lend a core anyway. Now one is likely to be idle, while Python
-        readies the first run."""
+        readies the first run. One that writes state is mostly training, which goes on long."""
+        runs = _EXPECTED_UPDATES if writes_state else _EXPECTED_RUNS
         self.swap(runs=0)  # Those in the cache need not count.
-        if _EXPECTED_RUNS * self._work >= _WORTH_A_CORE * WORTH_COMPILING:
-            self.swap(_EXPECTED_RUNS)
+        if runs * self._work >= _WORTH_A_CORE * WORTH_COMPILING:
+            self.swap(runs)
 
     def settle(self) -> None:
         """Waits for the compiler, if there is one."""

@@ -185,6 +185,20 @@ def test_a_heavy_plan_starts_the_compiler_before_its_first_run(run):
     assert not run(code, WORTH_COMPILING=str(10**12)).stderr
 
 
+def test_a_training_step_counts_on_more_runs_than_a_prediction(run):
+    code = """
+        runs_needed = 4 * swapping._EXPECTED_RUNS
+        limit = runs_needed * program._swapper._work // swapping._WORTH_A_CORE
+        background.WORTH_COMPILING = swapping.WORTH_COMPILING = limit
+        total = rabbet.Variable(np.float32(0))
+        rabbet.jit(lambda x: (x * rabbet.tanh(x)).sum())(x)
+        assert not device._background._job
+        rabbet.jit(lambda x: total.assign((x * rabbet.tanh(x)).sum()))(x)
+        assert device._background._job
+    """
+    assert not run(code, WORTH_COMPILING=str(10**12)).stderr
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
 @pytest.mark.parametrize("way_back", ["done", "failed", "forked"])
 def test_a_program_that_has_waited_long_enough_lends_the_compiler_a_core(run, way_back):
