@@ -110,6 +110,6 @@ class CpuDevice(Device):
         loaded = program.CpuProgram(plan, functions, runtime, self.workspaces, allocate, background)
         if form == "compiled":
             loaded.settle()
-        elif use is not Use.PREPARATION:
+        elif background and use is not Use.PREPARATION:
             loaded.anticipate(plan.writes_state)
         return loaded

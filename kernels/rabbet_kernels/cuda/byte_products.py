@@ -14,12 +14,10 @@ from rabbet_kernels.ir.plan import Instruction, Loop, Result, Step, Trial
 
 FAST_PATH = "byte_products"
 EXACT_DEPTH = (1 << 24) // (128 * 128)
-_MIN_WEIGHTS = 1024
 
 
 def suits(card: Card, problem: NarrowProblem) -> bool:
-    is_large = problem.depth * problem.columns >= _MIN_WEIGHTS
-    return card.allows(FAST_PATH) and problem.coding.dtype == "int32" and is_large
+    return card.allows(FAST_PATH) and problem.coding.dtype == "int32"
 
 
 def _as_halves(x: View, steps: list[Step]) -> View:

@@ -96,12 +96,13 @@ class Variant(NamedTuple):
 
 
 def suits(card: Card, problem: NarrowProblem) -> bool:
+    if problem.depth * problem.columns < _MIN_WEIGHTS:
+        return False
     if problem.rows > _MAX_ROWS:
         return byte_products.suits(card, problem)
     dtype = problem.coding.dtype
     is_for_cublas = problem.codes_dtype == dtype and dtype in blas_dtypes(card)
-    is_large = problem.depth * problem.columns >= _MIN_WEIGHTS
-    return card.allows(FAST_PATH) and is_large and not is_for_cublas
+    return card.allows(FAST_PATH) and not is_for_cublas
 
 
 def _variant(product: NarrowProduct) -> Variant:
