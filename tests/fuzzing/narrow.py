@@ -70,7 +70,7 @@ def _divided(dice, shape, dtype):
 
 def check(dice):
     dtype = dice.pick("int32", "float32", "float32", "float32", *_HALVES)
-    shape = [dice.pick(32, 33, 64, 96, 131, 192, 264) for _ in range(2)]
+    shape = [dice.pick(32, 33, 64, 96, 128, 131, 192, 264) for _ in range(2)]
     if dice.chance(0.15):
         shape[dice.pick(0, 1)] = dice.pick(1100, 4200)
     form = _integers if dtype == "int32" else dice.pick(_floats, _integers, _grouped, _divided)
@@ -78,7 +78,7 @@ def check(dice):
     # The second is an input's gradient. The third has heads first, which no matrix describes.
     are_even = shape[0] % 2 == shape[1] % 2 == 0
     equations = ["td,dn->tn"] * 4 + ["td,nd->tn"] * 2 + ["td,hdn->thn"] * are_even
-    equation, rows = dice.pick(*equations), dice.pick(1, 1, 1, 2, 3, 5, 8, 9, 40)
+    equation, rows = dice.pick(*equations), dice.pick(1, 1, 1, 2, 3, 5, 8, 9, 17, 40)
     if "h" in equation:
         shape = dice.pick([2, shape[0] // 2, shape[1]], [2, shape[0], shape[1] // 2])
     matrix = weights(*tensors(*arrays)).reshape(shape)

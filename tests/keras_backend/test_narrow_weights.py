@@ -3,9 +3,11 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
 
 import rabbet
+from fuzzing.harness import counting_launches
 from helpers import assert_close, normal
 from quantized_layers import KINDS, MODES, can_be, quantized_layer
 from rabbet.compiler.pipeline import rewrite_graph
@@ -62,3 +64,15 @@ def test_a_gradient_under_lora_widens_no_weight(kind, mode, any_product):
     layer.enable_lora(2, b_initializer="glorot_uniform")
     gradient = rabbet.grad(lambda x: (product(x) ** 2).sum())
     check(gradient, rabbet.tensor(normal(1, 3, 80)), 80 * 44, 1e-4)
+
+
+@pytest.mark.parametrize("policy", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("mode", ["int4", "int4/32", "gptq/4/32", "gptq/8/-1"])
+@pytest.mark.parametrize("columns", [256, 264])  # Whole panels are decoded in one pass.
+def test_many_rows_meet_the_very_weights_that_keras_decodes(mode, policy, columns):
+    _, product = quantized_layer("dense", mode, policy, 416, columns)
+    x = rabbet.tensor(3 * np.eye(416)[None], policy)
+    with counting_launches() as launches:
+        y = rabbet.jit(product, executor="c")(x)
+    assert "contract_codes" in launches
+    np.testing.assert_array_equal(y, product(x))

@@ -82,14 +82,6 @@ OUT_OF_LINE void write_rows(HeadRows to, const float *from, i64 rows, i64 column
             store_in_row(to, i, j, columns, accumulate ? FLOATS_AT(from + j) + load_in_row(to, i, j, columns) : FLOATS_AT(from + j));
 }
 
-/* Keeps GCC from loading `x` anew for each use. */
-INLINE float32_v in_register(float32_v x) {
-#if defined(__AVX__) && (VECTOR_BYTES < 64 || defined(__AVX512F__))
-    __asm__("" : "+v"(x));
-#endif
-    return x;
-}
-
 /* The left side of a product, whose elements are broadcast one by one. */
 typedef struct { const float *first; i64 row_stride, depth_stride; } LeftSide;
 

@@ -124,6 +124,12 @@ OUT_OF_LINE void load_scales(const Stretch *stretch, Decoder *decoder, i64 group
     if (d->scale_format == PLAIN) apply(d->rounding, ROUND, decoder->scales, 0, 0, stretch->length);
 }
 
+INLINE void load_group_of(const Stretch *stretch, Decoder *decoder, i64 line) {
+    if (stretch->decoding->groups != ACROSS || decoder->group == stretch->groups[line]) return;
+    decoder->group = stretch->groups[line];
+    load_zeros(stretch, decoder, decoder->group), load_scales(stretch, decoder, decoder->group);
+}
+
 /* A run's last vector reaches into the next run, which writes over that. */
 INLINE void load_runs(const Stretch *stretch, Decoder *decoder, i64 line) {
     for (const Run *run = decoder->runs; run < decoder->runs + decoder->run_count; run++) {
@@ -139,10 +145,7 @@ INLINE void load_runs(const Stretch *stretch, Decoder *decoder, i64 line) {
 OUT_OF_LINE void decode_stretch(const Stretch *stretch, Decoder *decoder, i64 line, Vector *weights) {
     const Decoding *d = stretch->decoding;
     const i64 length = stretch->length, line_bytes = stretch->line_bytes;
-    if (d->groups == ACROSS && decoder->group != stretch->groups[line]) {
-        decoder->group = stretch->groups[line];
-        load_zeros(stretch, decoder, decoder->group), load_scales(stretch, decoder, decoder->group);
-    }
+    load_group_of(stretch, decoder, line);
     if (d->groups == ALONG) load_runs(stretch, decoder, line);
     i64 stored = line;
     if (d->format == SHARED) {

@@ -35,15 +35,6 @@ INLINE int pixel_of(int source, int tap, Form f) {
     return pixel < STRIP ? pixel : -1;
 }
 
-/* Keeps GCC from loading the vector anew for each product. */
-INLINE Vector load_once(const Stored *from) {
-    Vector x = load_stored(from);
-#if defined(__AVX__) && (VECTOR_BYTES < 64 || defined(__AVX512F__))
-    __asm__("" : "+v"(x));
-#endif
-    return x;
-}
-
 /* Runs a statement for each real column `i`, which lies at `at`. At most `lost` come before the first. */
 #define EACH_COLUMN(i, at, count, real, lost, ...)                                            \
     UNROLL for (int i = 0; i < (count); i++) {                                                \
@@ -57,7 +48,7 @@ INLINE Vector load_once(const Stored *from) {
 #define EACH_PRODUCT(...)                                               \
     const Stored *from = s.sources + line->source + c;                  \
     EACH_COLUMN(j, from, strip_sources(f), s.real_sources, f.width - 1, \
-        const Vector x = load_once(from);                               \
+        const Vector x = in_register(load_stored(from));                \
         UNROLL for (int tap = 0; tap < f.width; tap++) {                \
             const int pixel = pixel_of(j, tap, f);                      \
             if (pixel >= 0) __VA_ARGS__;                                \

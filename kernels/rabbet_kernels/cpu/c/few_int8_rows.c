@@ -47,7 +47,8 @@ INLINE void add_vector(const StreamLines lines, i64 v, const Quads *a, const i64
 
 INLINE void add_lines(const Piece *piece, const i64 rows, Dots sums[][4], int *a_totals) {
     const FewRowsArgs *args = piece->args;
-    const i64 length = piece->stretch.length, line_bytes = piece->stretch.line_bytes;
+    const i64 length = piece->stretch.length;
+    const Lead ahead = lead_for(length, piece->stretch.line_bytes);
     for (i64 step = 0; step < steps_of(piece); step++) {
         StreamLines lines;
         unsigned words[MAX_SUMMED_ROWS] = {0};
@@ -63,7 +64,7 @@ INLINE void add_lines(const Piece *piece, const i64 rows, Dots sums[][4], int *a
         for (i64 i = 0; i < rows; i++) a[i] = quads_of(words[i] + (LaneBytes){0});
         i64 v = 0;
         for (; v < length / VECTOR_BYTES; v++) {
-            fetch_ahead(lines, v * VECTOR_BYTES, length, line_bytes);
+            fetch_ahead(lines, v * VECTOR_BYTES, ahead);
             add_vector(lines, v, a, rows, sums + v * rows);
         }
         if (length % VECTOR_BYTES) {
@@ -103,14 +104,14 @@ INLINE void dot_vector(const StreamLines lines, i64 v, const Quads *a, const int
 }
 
 /* One or two rows, from `row` on, with a column from each stream. a is [vector][row]. */
-INLINE void dot_streams(const Piece *piece, const StreamLines lines, const i64 *columns, const Quads *a,
-                     const int *a_totals, i64 row, const int rows) {
+INLINE void dot_streams(const Piece *piece, const StreamLines lines, Lead ahead, const i64 *columns, const Quads *a,
+                        const int *a_totals, i64 row, const int rows) {
     const FewRowsArgs *args = piece->args;
-    const i64 length = piece->stretch.length, line_bytes = piece->stretch.line_bytes, stride = args->rows;
+    const i64 length = piece->stretch.length, stride = args->rows;
     Dots sums[2][STREAMS] = {0};
     i64 v = 0;
     for (; v < length / VECTOR_BYTES; v++) {
-        fetch_ahead(lines, v * VECTOR_BYTES, length, line_bytes);
+        fetch_ahead(lines, v * VECTOR_BYTES, ahead);
         dot_vector(lines, v, a + v * stride + row, rows, sums);
     }
     if (length % VECTOR_BYTES) {
@@ -137,6 +138,7 @@ KERNEL(int8_dot_products, FewRowsArgs) {
             a[k / VECTOR_BYTES * rows + i] = quads_of(*(const LaneBytes *)copy_tail(bytes, row + k, least(VECTOR_BYTES, piece.stretch.length - k)));
         for (i64 k = 0; QUAD_BIAS && k < piece.stretch.length; k++) a_totals[i] += (signed char)row[k];
     }
+    const Lead ahead = lead_for(piece.stretch.length, piece.stretch.line_bytes);
     for (i64 step = 0; step < steps_of(&piece); step++) {
         StreamLines lines;
         i64 columns[STREAMS], i = 0;
@@ -144,8 +146,8 @@ KERNEL(int8_dot_products, FewRowsArgs) {
             columns[s] = line_in(&piece, step, s);
             lines[s] = codes_of(&piece.stretch, columns[s], 8);
         }
-        for (; i + 2 <= rows; i += 2) dot_streams(&piece, lines, columns, a, a_totals, i, 2);
-        if (i < rows) dot_streams(&piece, lines, columns, a, a_totals, i, 1);
+        for (; i + 2 <= rows; i += 2) dot_streams(&piece, lines, ahead, columns, a, a_totals, i, 2);
+        if (i < rows) dot_streams(&piece, lines, ahead, columns, a, a_totals, i, 1);
     }
     finish_piece(&piece, operands);
     return 0;

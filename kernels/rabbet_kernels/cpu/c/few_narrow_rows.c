@@ -17,13 +17,11 @@ INLINE const char *read_line(const int format, int is_decoded, const Stretch *st
     return (const char *)scratch->decoded[stream];
 }
 
-enum { BY_VECTORS, BY_WORDS, BY_ROUNDED_WORDS };
-
-INLINE void add_narrow_lines(const int format, const int loops, const i64 rows, const Piece *piece,
+INLINE void add_narrow_lines(const int format, const i64 rows, const Piece *piece,
                              FewRowsScratch *scratch, const i64 *listed, i64 count) {
     const FewRowsArgs *args = piece->args;
     const Stretch *stretch = &piece->stretch;
-    const Reading reading = {stretch->length, stretch->line_bytes, scratch->decoder.fields};
+    const Reading reading = reading_of(format, stretch, scratch->decoder.fields);
     const int divides = is_integer(format) && stretch->decoding->divisors == ACROSS;
     const i64 steps = ceil_div(count, STREAMS), fetched = scratch->scales ? ceil_div(stretch->length * sizeof(float), steps * CACHE_LINE) : 0;
     for (i64 step = 0; step < steps; step++) {
@@ -31,7 +29,7 @@ INLINE void add_narrow_lines(const int format, const int loops, const i64 rows, 
         StreamLines lines;
         float a[MAX_SUMMED_ROWS][STREAMS];
         UNROLL for (int s = 0; s < STREAMS; s++) {
-            const i64 at = loops == BY_VECTORS ? s * steps + step : step * STREAMS + s;
+            const i64 at = s * steps + step;
             const i64 is_left = at < count, line = listed[is_left ? at : 0];
             lines[s] = is_left ? read_line(format, args->is_decoded, stretch, scratch, line, s) : (const char *)no_line;
             for (i64 i = 0; i < rows; i++) {
@@ -39,8 +37,7 @@ INLINE void add_narrow_lines(const int format, const int loops, const i64 rows, 
                 a[i][s] = !is_left ? 0 : divides ? factor / stretch->divisors[line] : factor;
             }
         }
-        if (loops == BY_VECTORS) add_lines(format, lines, &reading, scratch->decoder.biases, a, rows, scratch->sums);
-        else add_words(loops == BY_ROUNDED_WORDS, lines, stretch, &scratch->decoder, a[0], scratch->sums);
+        add_lines(format, lines, &reading, scratch->decoder.biases, a, rows, scratch->sums);
     }
 }
 
@@ -50,16 +47,16 @@ OUT_OF_LINE void add_listed_lines(const Piece *piece, FewRowsScratch *scratch, i
     const Stretch *stretch = &piece->stretch;
     if (args->by_words) {
         load_field_biases(stretch, &scratch->decoder, group);
-        if (!args->is_decoded) return add_narrow_lines(NIBBLES, BY_WORDS, 1, piece, scratch, listed, count);
+        if (!args->is_decoded) return add_words(0, piece, &scratch->decoder, listed, count, scratch->scales, scratch->sums);
         load_scales(stretch, &scratch->decoder, group);
         to_field_order(scratch->decoder.scales, stretch->length);
-        return add_narrow_lines(NIBBLES, BY_ROUNDED_WORDS, 1, piece, scratch, listed, count);
+        return add_words(1, piece, &scratch->decoder, listed, count, 0, scratch->sums);
     }
     if (stretch->decoding->groups == ACROSS && !args->is_decoded) load_zeros(stretch, &scratch->decoder, group);
 #define CASE(format)                                                                                    \
     case format:                                                                                        \
-        if (args->rows == 1) add_narrow_lines(format, BY_VECTORS, 1, piece, scratch, listed, count);    \
-        else add_narrow_lines(format, BY_VECTORS, args->rows, piece, scratch, listed, count);           \
+        if (args->rows == 1) add_narrow_lines(format, 1, piece, scratch, listed, count);    \
+        else add_narrow_lines(format, args->rows, piece, scratch, listed, count);           \
         break;
     switch (args->is_decoded ? PLAIN : args->weights.decoding.format) { EACH_FORMAT(CASE) }
 #undef CASE
@@ -143,19 +140,18 @@ KERNEL(sum_of_narrow_rows, FewRowsArgs) {
 }
 
 /* The products of one or two rows with a column from each stream. */
-INLINE void dot_narrow_lines(const int format, const Piece *piece, const Decoder *decoder, const StreamLines lines,
-                             const i64 *columns, i64 row, const int rows) {
+INLINE void dot_narrow_lines(const int format, const Piece *piece, const Decoder *decoder, const Reading *reading,
+                             const StreamLines lines, const i64 *columns, i64 row, const int rows) {
     const Stretch *stretch = &piece->stretch;
-    const Reading reading = {stretch->length, stretch->line_bytes, decoder->fields};
     const i64 stride = piece->args->a_row_stride;
     const float *a = (const float *)stretch->a + row * stride + stretch->start;
     Vector totals[2][STREAMS] = {0};
-    if (!is_integer(format)) dot_lines(format, lines, &reading, 0, 0, stretch->length, a, stride, rows, totals);
+    if (!is_integer(format)) dot_lines(format, lines, reading, 0, 0, stretch->length, a, stride, rows, totals);
     else
         for (const Run *run = decoder->runs; run < decoder->runs + decoder->run_count; run++) {
             Vector sums[2][STREAMS] = {0}, biases[STREAMS];
             UNROLL for (int s = 0; s < STREAMS; s++) biases[s] = line_bias(stretch, decoder, run->group, columns[s]);
-            dot_lines(format, lines, &reading, biases, run->first, run->end, a, stride, rows, sums);
+            dot_lines(format, lines, reading, biases, run->first, run->end, a, stride, rows, sums);
             UNROLL for (int s = 0; s < STREAMS; s++)
                 UNROLL for (int i = 0; i < rows; i++) totals[i][s] += float_scale(stretch, run->group, columns[s]) * sums[i][s];
         }
@@ -167,6 +163,7 @@ INLINE void dot_narrow_lines(const int format, const Piece *piece, const Decoder
 }
 
 INLINE void dot_narrow_columns(const int format, int is_decoded, const Piece *piece, FewRowsScratch *scratch) {
+    const Reading reading = reading_of(format, &piece->stretch, scratch->decoder.fields);
     for (i64 step = 0, rows = piece->args->rows; step < steps_of(piece); step++) {
         StreamLines lines;
         i64 columns[STREAMS], row = 0;
@@ -174,8 +171,8 @@ INLINE void dot_narrow_columns(const int format, int is_decoded, const Piece *pi
             columns[s] = line_in(piece, step, s);
             lines[s] = read_line(format, is_decoded, &piece->stretch, scratch, columns[s], s);
         }
-        for (; row + 2 <= rows; row += 2) dot_narrow_lines(format, piece, &scratch->decoder, lines, columns, row, 2);
-        if (row < rows) dot_narrow_lines(format, piece, &scratch->decoder, lines, columns, row, 1);
+        for (; row + 2 <= rows; row += 2) dot_narrow_lines(format, piece, &scratch->decoder, &reading, lines, columns, row, 2);
+        if (row < rows) dot_narrow_lines(format, piece, &scratch->decoder, &reading, lines, columns, row, 1);
     }
 }
 

@@ -3,7 +3,7 @@
 
 INLINE void add_plain_lines(const Piece *piece, const i64 rows, Vector *sums) {
     const FewRowsArgs *args = piece->args;
-    const Reading reading = {piece->stretch.length, piece->stretch.line_bytes};
+    const Reading reading = reading_of(PLAIN, &piece->stretch, (Fields){});
     for (i64 step = 0; step < steps_of(piece); step++) {
         StreamLines lines;
         T a[MAX_SUMMED_ROWS][STREAMS];
@@ -28,12 +28,11 @@ KERNEL(sum_of_rows, FewRowsArgs) {
     return 0;
 }
 
-INLINE void dot_plain_lines(const Piece *piece, const StreamLines lines, i64 step, i64 row, const int rows) {
+INLINE void dot_plain_lines(const Piece *piece, const Reading *reading, const StreamLines lines, i64 step, i64 row, const int rows) {
     const Stretch *stretch = &piece->stretch;
     const i64 stride = piece->args->a_row_stride;
     Vector sums[2][STREAMS] = {0};
-    dot_lines(PLAIN, lines, &(Reading){stretch->length, stretch->line_bytes}, 0, 0, stretch->length,
-              (const T *)stretch->a + row * stride + stretch->start, stride, rows, sums);
+    dot_lines(PLAIN, lines, reading, 0, 0, stretch->length, (const T *)stretch->a + row * stride + stretch->start, stride, rows, sums);
     UNROLL for (int s = 0; s < STREAMS; s++)
         UNROLL for (int i = 0; i < rows; i++) *result_at(piece, row + i, line_in(piece, step, s)) = add_lanes(sums[i][s]);
 }
@@ -41,12 +40,13 @@ INLINE void dot_plain_lines(const Piece *piece, const StreamLines lines, i64 ste
 /* For b with contiguous columns, and a with contiguous rows. */
 KERNEL(dot_products, FewRowsArgs) {
     const Piece piece = piece_of(args, operands, task);
+    const Reading reading = reading_of(PLAIN, &piece.stretch, (Fields){});
     for (i64 step = 0; step < steps_of(&piece); step++) {
         StreamLines lines;
         UNROLL for (int s = 0; s < STREAMS; s++) lines[s] = codes_of(&piece.stretch, line_in(&piece, step, s), code_bits(PLAIN));
         i64 row = 0;
-        for (; row + 2 <= args->rows; row += 2) dot_plain_lines(&piece, lines, step, row, 2);
-        if (row < args->rows) dot_plain_lines(&piece, lines, step, row, 1);
+        for (; row + 2 <= args->rows; row += 2) dot_plain_lines(&piece, &reading, lines, step, row, 2);
+        if (row < args->rows) dot_plain_lines(&piece, &reading, lines, step, row, 1);
     }
     finish_piece(&piece, operands);
     return 0;

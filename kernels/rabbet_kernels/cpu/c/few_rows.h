@@ -7,7 +7,7 @@
 #include "epilogue.h"
 #include "stretches.h"
 
-#define FETCHED_AHEAD 512 /* Bytes. */
+#define FETCHED_AHEAD 2048 /* Bytes of each stream. */
 
 typedef const char *StreamLines[STREAMS];
 
@@ -52,10 +52,17 @@ INLINE const char *codes_of(const Stretch *stretch, i64 line, const int bits) {
     return stretch->codes + line * stretch->line_bytes + (stretch->start * bits >> 3);
 }
 
-/* Fetches what a stream will read some way after byte `at` of the `bytes` that it takes of a line. */
-INLINE void fetch_ahead(const StreamLines lines, i64 at, i64 bytes, i64 line_bytes) {
-    const i64 ahead = at + FETCHED_AHEAD < bytes ? at + FETCHED_AHEAD : at + FETCHED_AHEAD + line_bytes - bytes;
-    UNROLL for (int s = 0; s < STREAMS; s++) __builtin_prefetch(lines[s] + ahead);
+/* From a byte of a line to what its stream reads FETCHED_AHEAD later. Past the `turn` that is in a further line. */
+typedef struct { i64 turn, before, after; } Lead;
+
+/* For streams that take so many `bytes` of each line. */
+INLINE Lead lead_for(i64 bytes, i64 line_bytes) {
+    const i64 gap = line_bytes - bytes, distance = FETCHED_AHEAD + FETCHED_AHEAD / bytes * gap;
+    return (Lead){bytes - FETCHED_AHEAD % bytes, distance, distance + gap};
+}
+
+INLINE void fetch_ahead(const StreamLines lines, i64 at, Lead ahead) {
+    UNROLL for (int s = 0; s < STREAMS; s++) __builtin_prefetch(lines[s] + at + (at < ahead.turn ? ahead.before : ahead.after));
 }
 
 typedef struct { char bytes[STREAMS][VECTOR_BYTES]; StreamLines lines; } Tails;

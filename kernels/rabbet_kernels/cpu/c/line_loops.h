@@ -4,14 +4,17 @@
 #include "codes.h"
 #include "few_rows.h"
 
-typedef struct { i64 length, line_bytes; Fields fields; } Reading;
+typedef struct { i64 length; Lead ahead; Fields fields; } Reading;
+
+INLINE Reading reading_of(const int format, const Stretch *stretch, Fields fields) {
+    return (Reading){stretch->length, lead_for(bytes_of(format, stretch->length), stretch->line_bytes), fields};
+}
 
 static const T no_line[MAX_LENGTH]; /* Zeros, for a stream that has run out. */
 
 INLINE void fetch_for_vector(const int format, const StreamLines lines, i64 v, const Reading *reading) {
     const int bytes = bytes_of(format, LANES);
-    if (2 * bytes >= CACHE_LINE || v % (CACHE_LINE / bytes) == 0)
-        fetch_ahead(lines, v * bytes, bytes_of(format, reading->length), reading->line_bytes);
+    if (2 * bytes >= CACHE_LINE || v % (CACHE_LINE / bytes) == 0) fetch_ahead(lines, v * bytes, reading->ahead);
 }
 
 INLINE void add_vector(const int format, const StreamLines lines, i64 v, Fields fields, const Vector *bias,

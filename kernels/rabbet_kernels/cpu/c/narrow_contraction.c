@@ -44,6 +44,42 @@ OUT_OF_LINE void copy_lines(Destination to, Lines lines) {
     else widen_lines(FLOAT16, to, lines);
 }
 
+/* For so many lines that share the decoder's biases and scales. Those stay in registers down each panel. */
+INLINE void decode_alike(const int format, const int rounding, const Stretch *stretch, const Decoder *decoder, i64 line, i64 count,
+                         T *panel, i64 panel_stride) {
+    const Fields fields = decoder->fields;
+    const i64 line_bytes = stretch->line_bytes;
+    for (i64 j = 0; j < stretch->length; j += TILE_COLUMNS, panel += panel_stride) {
+        Vector biases[TILE_VECTORS], scales[TILE_VECTORS], *to = (Vector *)panel;
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+            biases[v] = decoder->biases[j / LANES + v];
+            scales[v] = stretch->decoding->groups ? decoder->scales[j / LANES + v] : constant(float32, 1);
+        }
+        const char *codes = stretch->codes + line * line_bytes + bytes_of(format, stretch->start + j);
+        for (i64 k = 0; k < count; k++, codes += line_bytes)
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+                *to++ = rounded_to(rounding, load_weights(format, codes, v, fields, biases + v) * scales[v]);
+    }
+}
+
+/* Decodes some of the `most` rows from `line` on, and returns how many. */
+OUT_OF_LINE i64 decode_rows(const Stretch *stretch, NarrowScratch *s, i64 line, i64 most, T *panels, i64 panel_stride) {
+    const Decoding *d = stretch->decoding;
+    if ((d->format == NIBBLES || d->format == BYTES) && d->groups != ALONG && !d->divisors && stretch->length % TILE_COLUMNS == 0) {
+        i64 count = d->groups ? 1 : most;
+        while (count < most && stretch->groups[line + count] == stretch->groups[line]) count++;
+        load_group_of(stretch, &s->decoder, line);
+#define CASE(codes, type) if (d->format == codes && d->rounding == type) decode_alike(codes, type, stretch, &s->decoder, line, count, panels, panel_stride);
+        CASE(NIBBLES, PLAIN) CASE(NIBBLES, BFLOAT16) CASE(NIBBLES, FLOAT16) CASE(BYTES, PLAIN) CASE(BYTES, BFLOAT16) CASE(BYTES, FLOAT16)
+#undef CASE
+        return count;
+    }
+    decode_stretch(stretch, &s->decoder, line, s->line);
+    for (i64 p = 0, count = ceil_div(stretch->length, TILE_COLUMNS); p < count; p++)
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) ((Vector *)(panels + p * panel_stride))[v] = s->line[p * TILE_VECTORS + v];
+    return 1;
+}
+
 static NextBlock decode_panels(const ContractTask *t, Block *block, Depths at, i64 *panel_stride) {
     const StoredWeights *weights = &((const ContractCodesArgs *)t->args)->weights;
     NarrowScratch *s = (NarrowScratch *)t->s;
@@ -52,11 +88,7 @@ static NextBlock decode_panels(const ContractTask *t, Block *block, Depths at, i
     const Stretch stretch = stretch_of(weights, t->operands, t->item, by_column ? at.k : t->first_column, by_column ? at.depth : t->columns);
     start_decoder(&stretch, &s->decoder);
     block->b_stride = TILE_COLUMNS;
-    for (i64 k = 0; !by_column && k < at.depth; k++, panels += TILE_COLUMNS) {
-        decode_stretch(&stretch, &s->decoder, at.k + k, s->line);
-        for (i64 p = 0, count = ceil_div(t->columns, TILE_COLUMNS); p < count; p++)
-            UNROLL for (int v = 0; v < TILE_VECTORS; v++) ((Vector *)(panels + p * stride))[v] = s->line[p * TILE_VECTORS + v];
-    }
+    for (i64 k = 0; !by_column && k < at.depth;) k += decode_rows(&stretch, s, at.k + k, at.depth - k, panels + k * TILE_COLUMNS, stride);
     for (i64 j = 0; by_column && j < t->columns; j += LANES) {
         for (i64 i = 0; i < least(LANES, t->columns - j); i++)
             decode_stretch(&stretch, &s->decoder, t->first_column + j + i, (Vector *)(s->copies.columns + i * COPY_STRIDE));

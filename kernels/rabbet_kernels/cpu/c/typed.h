@@ -14,6 +14,13 @@ INLINE void store_vector(T *p, i64 tail, Vector x) {
     else *(Vector *)p = x;
 }
 
+/* Keeps GCC from loading a vector anew for each use. */
+#if defined(__AVX__) && (VECTOR_BYTES < 64 || defined(__AVX512F__))
+#define in_register(x) ({ __typeof__(+(x)) kept = (x); __asm__("" : "+v"(kept)); kept; })
+#else
+#define in_register(x) (x)
+#endif
+
 /* The last vector of a row overlaps the one before it, and so stays within the row. */
 #define EACH_VECTOR(c, length) \
     for (i64 next = 0, c; c = least(next, (length) - LANES), next < (length); next += LANES)

@@ -47,12 +47,16 @@ INLINE uint32_v load_chunk(const char *line, i64 chunk, i64 tail) {
 
 /* These loops need less than one stream can bring, and so take neighbouring lines. That leaves fewer
    runs to start, which each wait for memory. */
-INLINE void fetch_next_lines(const StreamLines lines, i64 chunk, i64 length, i64 line_bytes) {
-    if (length == 2 * line_bytes)
-        UNROLL for (int at = 0; at < STREAMS * VECTOR_BYTES; at += CACHE_LINE)
-            __builtin_prefetch(lines[0] + chunk * STREAMS * VECTOR_BYTES + at + 2 * STREAMS * FETCHED_AHEAD);
-    else
-        UNROLL for (int s = 0; s < STREAMS; s++) __builtin_prefetch(lines[s] + chunk * VECTOR_BYTES + 2 * STREAMS * line_bytes);
+typedef struct { i64 distance, per_chunk, per_stream; } NextLines; /* In bytes. */
+
+INLINE NextLines next_lines_of(const Stretch *stretch) {
+    const i64 distance = ceil_div(4 * FETCHED_AHEAD, STREAMS * stretch->length) * STREAMS * stretch->line_bytes;
+    const int is_one_run = stretch->length == 2 * stretch->line_bytes;
+    return is_one_run ? (NextLines){distance, STREAMS * VECTOR_BYTES, VECTOR_BYTES} : (NextLines){distance, VECTOR_BYTES, stretch->line_bytes};
+}
+
+INLINE void fetch_next_lines(const StreamLines lines, i64 chunk, NextLines next) {
+    UNROLL for (int s = 0; s < STREAMS; s++) __builtin_prefetch(lines[0] + next.distance + chunk * next.per_chunk + s * next.per_stream);
 }
 
 /* Up to a vector of the words from `first` on, of `count`. */
@@ -83,9 +87,10 @@ INLINE void add_chunk(const int is_rounded, const StreamLines lines, i64 chunk, 
         UNROLL for (int s = 0; s < STREAMS; s++) halves[s] = half_words(load_chunk(lines[s], chunk, tail), half, signs);
         UNROLL for (int f = 0; f < 4; f++) {
             const i64 v = 8 * chunk + 4 * half + f;
+            const Vector bias = in_register(decoder->biases[v]);
             Vector sum = sums[v];
             UNROLL for (int s = 0; s < STREAMS; s++) {
-                const Vector integers = field_of(halves[s], f) - decoder->biases[v];
+                const Vector integers = field_of(halves[s], f) - bias;
                 sum += a[s] * (is_rounded ? scaled_to_half(integers, decoder->scales[v], shift) : integers);
             }
             sums[v] = sum;
@@ -93,16 +98,33 @@ INLINE void add_chunk(const int is_rounded, const StreamLines lines, i64 chunk, 
     }
 }
 
-/* Adds multiples of the lines to sums in field order. */
-INLINE void add_words(const int is_rounded, const StreamLines lines, const Stretch *stretch, const Decoder *decoder, const T *a, Vector *sums) {
-    const i64 length = stretch->length, line_bytes = stretch->line_bytes;
-    const uint32_v signs = signs_of(stretch->decoding);
-    const Vector shift = shift_for(stretch->decoding);
-    for (i64 chunk = 0; chunk < length / CHUNK; chunk++) {
-        fetch_next_lines(lines, chunk, length, line_bytes);
-        add_chunk(is_rounded, lines, chunk, 0, decoder, signs, shift, a, sums);
+/* Adds multiples of the listed lines to sums in field order. It fetches the `scales` meanwhile. */
+INLINE void add_words(const int is_rounded, const Piece *piece, const Decoder *decoder, const i64 *listed, i64 count,
+                      const char *scales, Vector *sums) {
+    const Stretch stretch = piece->stretch; /* A copy, which no store to the sums can change. */
+    const i64 chunks = stretch.length / CHUNK, tail = stretch.length % CHUNK / 8;
+    const NextLines next = next_lines_of(&stretch);
+    const i64 a_stride = piece->args->a_depth_stride, fetched = ceil_div(stretch.length * sizeof(float), ceil_div(count, STREAMS) * CACHE_LINE);
+    const float *divisors = stretch.decoding->divisors == ACROSS ? stretch.divisors : 0;
+    const uint32_v signs = signs_of(stretch.decoding);
+    const Vector shift = shift_for(stretch.decoding);
+    for (i64 first = 0; first < count; first += STREAMS) {
+        for (i64 i = 0; scales && i < fetched; i++, scales += CACHE_LINE) __builtin_prefetch(scales, 0, 2);
+        StreamLines lines;
+        float a[STREAMS];
+        UNROLL for (int s = 0; s < STREAMS; s++) {
+            lines[s] = (const char *)no_line, a[s] = 0;
+            if (first + s >= count) continue;
+            const i64 line = listed[first + s];
+            lines[s] = codes_of(&stretch, line, 4), a[s] = ((const float *)stretch.a)[line * a_stride];
+            if (divisors) a[s] /= divisors[line];
+        }
+        for (i64 chunk = 0; chunk < chunks; chunk++) {
+            fetch_next_lines(lines, chunk, next);
+            add_chunk(is_rounded, lines, chunk, 0, decoder, signs, shift, a, sums);
+        }
+        if (tail) fetch_next_lines(lines, chunks, next), add_chunk(is_rounded, lines, chunks, tail, decoder, signs, shift, a, sums);
     }
-    if (length % CHUNK) add_chunk(is_rounded, lines, length / CHUNK, length % CHUNK / 8, decoder, signs, shift, a, sums);
 }
 
 INLINE void dot_chunk(const int is_rounded, const StreamLines lines, i64 chunk, i64 tail, const Vector *const *biases,
@@ -111,10 +133,7 @@ INLINE void dot_chunk(const int is_rounded, const StreamLines lines, i64 chunk, 
         uint32_v halves[STREAMS];
         UNROLL for (int s = 0; s < STREAMS; s++) halves[s] = half_words(load_chunk(lines[s], chunk, tail), half, signs);
         UNROLL for (int f = 0; f < 4; f++) {
-            Vector factors = a[8 * chunk + 4 * half + f];
-#ifdef IS_WIDE_X86
-            __asm__("" : "+v"(factors)); /* Or GCC loads it anew for each stream. */
-#endif
+            const Vector factors = in_register(a[8 * chunk + 4 * half + f]);
             UNROLL for (int s = 0; s < STREAMS; s++) {
                 const Vector integers = field_of(halves[s], f) - biases[s][f];
                 sums[s] += factors * (is_rounded ? scaled_to_half(integers, scales[s], shift) : integers);
@@ -130,7 +149,8 @@ INLINE void dot_words(const int is_rounded, const Piece *piece, const Decoder *d
     const Decoding *d = stretch->decoding;
     const uint32_v signs = signs_of(d);
     const Vector shift = shift_for(d);
-    const i64 length = stretch->length, line_bytes = stretch->line_bytes;
+    const i64 length = stretch->length;
+    const NextLines next = next_lines_of(stretch);
     __builtin_memset(a, 0, ceil_div(length, CHUNK) * CHUNK * sizeof(float));
     to_field_order(__builtin_memcpy(a, (const float *)stretch->a + stretch->start, length * sizeof(float)), length);
     _Alignas(CACHE_LINE) Vector biases_by_zero[256][4]; /* Whole vectors need no instruction of their own. */
@@ -159,10 +179,10 @@ INLINE void dot_words(const int is_rounded, const Piece *piece, const Decoder *d
                 if (is_rounded) scales[s] = line_scale(stretch, run->group, columns[s]);
             }
             for (const i64 end = run->end / CHUNK; chunk < end; chunk++) {
-                fetch_next_lines(lines, chunk, length, line_bytes);
+                fetch_next_lines(lines, chunk, next);
                 dot_chunk(is_rounded, lines, chunk, 0, biases, scales, signs, shift, a, sums);
             }
-            if (run->end % CHUNK) dot_chunk(is_rounded, lines, chunk, run->end % CHUNK / 8, biases, scales, signs, shift, a, sums);
+            if (run->end % CHUNK) fetch_next_lines(lines, chunk, next), dot_chunk(is_rounded, lines, chunk, run->end % CHUNK / 8, biases, scales, signs, shift, a, sums);
             UNROLL for (int s = 0; s < STREAMS; s++) totals[s] += (is_rounded ? 1 : *(const float *)(of_scales + factors[s])) * sums[s];
         }
         UNROLL for (int s = 0; s < STREAMS; s++)
