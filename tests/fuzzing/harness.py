@@ -41,7 +41,7 @@ from rabbet_kernels.ir.plan import Repeat
 # With these, small arrays take the ways that are meant for large ones.
 _LOW_THRESHOLDS = {
     while_gradient: {"_count_slots": lambda *_: 3},
-    preparation: {"_SMALL_BYTES": 256},
+    preparation: {"SMALL_BYTES": 256},
     lanes: {"_WORTH_A_THREAD": 1},
     slicing: {"_SLICE_BYTES": 256, "_WORTH_SLICING": 1, "_MIN_SLICES": 2, "_KEPT_PER_PASSING": 0},
     sparse_gradients: {"_LOOK_COST": 0, "_MIN_CELLS": 2, "_MIN_DEPTH": 1, "_MIN_PRODUCTS": 1},

@@ -27,6 +27,7 @@ def _use(dice):
         ((rows, width), (rows, width), lambda x, w: x * w),
         ((rows, width), (rows, width), lambda x, w: x + w.sum(0) - rb.cumsum(w, 1)),
         ((rows, width), (9, width), lambda x, w: x + rb.take(w, x[:, 0].astype("int32") % 9, 0)),
+        ((rows, width), (1, width), lambda x, w: w + rb.take(x, w[0].astype("int32"), 1)),
         ((rows, width), (rows, width), lambda x, w: rb.update(w, [0], x[-1], add=True) - x),
         (image, (3, 3, channels, channels), functools.partial(nn.conv, padding="same")),
         (image, (3, 3, channels, 1), functools.partial(nn.depthwise_conv, padding="same")),
@@ -43,6 +44,13 @@ def _repeated(control, iterate, x, w):
         return carry[0] + 1, iterate(carry[1], w)
 
     return control.while_loop(lambda c: c[0] < 2, body, (rb.tensor(0), x), maximum_iterations=3)[1]
+
+
+def _as_often_as_the_data_says(control, iterate, x, w):
+    def body(carry):
+        return carry[0] - 1, iterate(carry[1], w)
+
+    return control.while_loop(lambda c: c[0] > 0, body, (x.sum().astype("int32") % 3, x))[1]
 
 
 def _changed_by_an_outer_loop(control, iterate, x, w):
@@ -65,7 +73,8 @@ def _check_loop(dice):
     dtype = dice.pick("float32", "float64", *["int32"] * (len(shape) == 2 and dice.chance(0.3)))
     x, (w, view) = dice.integers(carry_shape, dtype), disguised(dice, shape, dtype, most=1)
     w[w == 0] = dice.pick(0, 1)
-    loop = dice.pick(*[_scanned] * 4, _repeated, _changed_by_an_outer_loop, _in_some_iterations)
+    others = _repeated, _as_often_as_the_data_says, _changed_by_an_outer_loop, _in_some_iterations
+    loop = dice.pick(*[_scanned] * 4, *others)
     is_made_inside, has_gradient = dice.chance(0.5), dtype != "int32" and dice.chance(0.4)
     upstream = signs(dice)
 

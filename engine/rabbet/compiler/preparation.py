@@ -8,13 +8,12 @@ import dataclasses
 from collections.abc import Collection, Iterable, Sequence
 
 from rabbet.compiler.arena import lay_out
-from rabbet.compiler.hoisting import split_invariant
+from rabbet.compiler.hoisting import SMALL_BYTES, split_invariant
 from rabbet_kernels.common.device import Device
 from rabbet_kernels.ir.dtypes import HALVES
 from rabbet_kernels.ir.memory import Buffer, View
 from rabbet_kernels.ir.plan import Call, Loop, Plan, Repeat, Step, walk
 
-_SMALL_BYTES = 1 << 16
 # A prepared copy doubles a weight, so only this many bytes of a plan's weights get one.
 MAX_COPIED_BYTES = 384 << 20
 _MAX_GROWTH = 4
@@ -65,10 +64,10 @@ def _invariant_steps(
     changing = {buffer for buffer in plan.arguments if buffer not in stable}
     changing |= _buffers(view for step in plan.steps if step.blocks for view in step.writes)
     once, always = split_invariant(plan.steps, changing)
-    # A large result is kept only if a kernel asked for it. Any other may be a dequantized weight.
+    # A large result is kept only if a kernel asked for it.
     unfinished = {step.work for step in walk(always)}
     others = (view for step in once if step.work not in unfinished for view in step.writes)
-    large = {view.buffer for view in others if view.buffer.nbytes > _SMALL_BYTES}
+    large = {view.buffer for view in others if view.buffer.nbytes > SMALL_BYTES}
     return split_invariant(once, large.difference(copyable))[0]
 
 
@@ -114,7 +113,7 @@ def split_preparations(
     preparations, small = list[Plan](), list[Step]()
     for steps in _connected(once):
         part = _as_plan(steps, state, needed)
-        if _nbytes(part.results) <= _SMALL_BYTES:
+        if _nbytes(part.results) <= SMALL_BYTES:
             small += steps
         elif _nbytes(part.results) <= _MAX_GROWTH * _nbytes(
             v for v in part.state if v.buffer in copyable

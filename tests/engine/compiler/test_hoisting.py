@@ -1,5 +1,6 @@
 """A step leaves a loop only together with all that it reads."""
 
+import numpy as np
 import pytest
 
 import rabbet
@@ -87,3 +88,34 @@ def test_a_weight_is_widened_and_packed_outside_nested_loops(dtype, kernel):
     assert max(view.size for step in inside for view in step.writes) == 4 * 70
     (product,) = (s for s in inside if not s.blocks and s.kernel.name == kernel)
     assert len(product.reads[1].shape) == 3
+
+
+def shuffled(times, x, order, w):
+    def body(carry):
+        return carry[0] + 1, rabbet.take(carry[1], order.astype("int32"), 1) @ rabbet.tanh(w)
+
+    return rabbet.while_loop(lambda carry: carry[0] < times, body, (rabbet.tensor(0), x))[1]
+
+
+def test_an_open_loop_checks_fixed_indices_once_and_only_if_it_starts(executor):
+    x, w, order = normal(2, 4), normal(4, 4), np.array([3, 1, 0, 2], "float32")
+    compiled = rabbet.jit(shuffled)
+
+    def run(times, order):
+        return compiled(*map(rabbet.tensor, (times, x, order, w)))
+
+    assert_close(run(2, order), (x[:, [3, 1, 0, 2]] @ np.tanh(w))[:, [3, 1, 0, 2]] @ np.tanh(w))
+    assert_close(run(0, order + 1), x)
+    with pytest.raises(ValueError, match="index 4 is out of range for size 4"):
+        run(1, order + 1)
+
+
+@pytest.mark.parametrize(("width", "leaves"), [(64, True), (256, False)])
+def test_only_small_results_leave_an_open_loop(width, leaves):
+    arrays = 3, normal(2, width), normal(width), normal(width, width)
+    graph = rabbet.jit(shuffled).graph(*map(rabbet.tensor, arrays))
+    (loop,) = (
+        s for s in walk(compile_graph(graph, 0, 0, devices.cpu()).steps) if type(s) is Repeat
+    )
+    assert not any(step.may_fail for step in loop.body)
+    assert all(view.size < width * width for step in loop.body for view in step.writes) == leaves

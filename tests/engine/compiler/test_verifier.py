@@ -71,7 +71,7 @@ def test_the_verifier_is_on_in_the_processes_that_tests_start_and_off_for_users(
 
 def test_a_hoisted_read_of_an_unwritten_buffer(monkeypatch):
     """A kernel's transform leaves the loop, but the copy that it reads stays behind."""
-    must_stay = hoisting._must_stay
+    split_invariant = hoisting.split_invariant
 
     def function(x, w):
         def step(c, _):
@@ -79,9 +79,8 @@ def test_a_hoisted_read_of_an_unwritten_buffer(monkeypatch):
 
         return rabbet.scan(step, x, rabbet.arange(3))[0]
 
-    def split(steps, changing):
-        varying = hoisting.varying_buffers(steps, changing)
-        once = [step for step in steps if not must_stay(step, varying)][1:]
+    def split(steps, *rules):
+        once = split_invariant(steps, *rules)[0][1:]
         return once, [step for step in steps if step not in once]
 
     arguments = [normal(n, n, 32, 32) for n in (16, 3)]
@@ -91,7 +90,7 @@ def test_a_hoisted_read_of_an_unwritten_buffer(monkeypatch):
 
 
 def test_a_fill_that_is_hoisted_without_its_sum(monkeypatch):
-    def split(steps, changing):
+    def split(steps, *_):
         once = [s for s in steps if all(view.buffer.constant is not None for view in s.reads)]
         return once, [step for step in steps if step not in once]
 
