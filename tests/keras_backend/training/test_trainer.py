@@ -90,22 +90,28 @@ def test_fit_and_predict_from_every_source(source, steps_per_execution, mode):
 @pytest.mark.parametrize("sizes", [(3, 3, 3), (3, 3, 1), (2, 5, 1, 4), (4, 1, 4)])
 @pytest.mark.parametrize("is_counted", [True, False])
 def test_large_predictions_keep_their_order(sizes, is_counted):
-    model = keras.Sequential([keras.Input((20_001,)), layers.ReLU()])
-    batches = [normal(size, 20_001, seed=i) for i, size in enumerate(sizes)]
+    model = keras.Sequential([keras.Input((100_001,)), layers.ReLU()])
+    batches = [normal(size, 100_001, seed=i) for i, size in enumerate(sizes)]
     steps = len(sizes) if is_counted else None
     predictions = model.predict(((x,) for x in batches), steps=steps, verbose=0)
     np.testing.assert_array_equal(predictions, np.maximum(np.concatenate(batches), 0), strict=True)
 
 
-def test_large_predictions_are_held_once():
-    model, x = keras.Sequential([keras.Input((3,)), layers.Dense(5000)]), normal(640, 3)
-    model.predict(x, verbose=0)
+@pytest.mark.parametrize("batch_size", [2, 32])
+@pytest.mark.parametrize("nested", [lambda y: y, lambda y: {"y": y, "more": [-y, y[:, 0]]}])
+def test_large_predictions_are_held_once(batch_size, nested):
+    given, dense, x = keras.Input((3,)), layers.Dense(5000), normal(645, 3)
+    model = keras.Model(given, nested(dense(given)))
+    model.predict(x, batch_size, verbose=0)
     tracemalloc.start()
     try:
-        predictions = model.predict(x, verbose=0)
-        assert tracemalloc.get_traced_memory()[1] < 1.5 * predictions.nbytes
+        predictions = model.predict(x, batch_size, verbose=0)
+        peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+    assert peak < 1.25 * sum(y.nbytes for y in keras.tree.flatten(predictions))
+    expected = nested(x @ dense.get_weights()[0])
+    keras.tree.map_structure(assert_close, predictions, expected)
 
 
 def test_sample_weights(mode):
