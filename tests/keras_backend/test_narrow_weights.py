@@ -67,7 +67,9 @@ def test_a_gradient_under_lora_widens_no_weight(kind, mode, any_product):
 
 
 @pytest.mark.parametrize("policy", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("mode", ["int4", "int4/32", "gptq/4/32", "gptq/8/-1"])
+@pytest.mark.parametrize(
+    "mode", ["int4", "int4/32", "gptq/4/32", "gptq/2/16", "gptq/8/-1", "awq/4/32"]
+)
 @pytest.mark.parametrize("columns", [256, 264])  # Whole panels are decoded in one pass.
 def test_many_rows_meet_the_very_weights_that_keras_decodes(mode, policy, columns):
     _, product = quantized_layer("dense", mode, policy, 416, columns)

@@ -48,29 +48,36 @@ OUT_OF_LINE void copy_lines(Destination to, Lines lines) {
 INLINE void decode_alike(const int format, const int rounding, const Stretch *stretch, const Decoder *decoder, i64 line, i64 count,
                          T *panel, i64 panel_stride) {
     const Fields fields = decoder->fields;
-    const i64 line_bytes = stretch->line_bytes;
+    const i64 line_bytes = stretch->line_bytes, divided = stretch->decoding->divisors;
+    const float *divisors = stretch->divisors;
     for (i64 j = 0; j < stretch->length; j += TILE_COLUMNS, panel += panel_stride) {
         Vector biases[TILE_VECTORS], scales[TILE_VECTORS], *to = (Vector *)panel;
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
             biases[v] = decoder->biases[j / LANES + v];
             scales[v] = stretch->decoding->groups ? decoder->scales[j / LANES + v] : constant(float32, 1);
         }
-        const char *codes = stretch->codes + line * line_bytes + bytes_of(format, stretch->start + j);
-        for (i64 k = 0; k < count; k++, codes += line_bytes)
-            UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-                *to++ = rounded_to(rounding, load_weights(format, codes, v, fields, biases + v) * scales[v]);
+        const i64 column = stretch->start + j;
+        const char *codes = stretch->codes + line * line_bytes + bytes_of(format, column);
+        for (i64 k = line; k < line + count; k++, codes += line_bytes)
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+                const Vector x = rounded_to(rounding, load_weights(format, codes, v, fields, biases + v) * scales[v]);
+                if (!divided) *to++ = x;
+                else *to++ = rounded_to(rounding, x / (divided == ALONG ? ((const Vector *)(divisors + column))[v] : splat_float32(divisors + k)));
+            }
     }
 }
 
 /* Decodes some of the `most` rows from `line` on, and returns how many. */
 OUT_OF_LINE i64 decode_rows(const Stretch *stretch, NarrowScratch *s, i64 line, i64 most, T *panels, i64 panel_stride) {
     const Decoding *d = stretch->decoding;
-    if ((d->format == NIBBLES || d->format == BYTES) && d->groups != ALONG && !d->divisors && stretch->length % TILE_COLUMNS == 0) {
+    if (is_integer(d->format) && d->format != SHARED && d->groups != ALONG && stretch->length % TILE_COLUMNS == 0) {
         i64 count = d->groups ? 1 : most;
         while (count < most && stretch->groups[line + count] == stretch->groups[line]) count++;
         load_group_of(stretch, &s->decoder, line);
 #define CASE(codes, type) if (d->format == codes && d->rounding == type) decode_alike(codes, type, stretch, &s->decoder, line, count, panels, panel_stride);
-        CASE(NIBBLES, PLAIN) CASE(NIBBLES, BFLOAT16) CASE(NIBBLES, FLOAT16) CASE(BYTES, PLAIN) CASE(BYTES, BFLOAT16) CASE(BYTES, FLOAT16)
+#define CASES(codes) CASE(codes, PLAIN) CASE(codes, BFLOAT16) CASE(codes, FLOAT16)
+        CASES(BYTES) CASES(NIBBLES) CASES(CRUMBS)
+#undef CASES
 #undef CASE
         return count;
     }
