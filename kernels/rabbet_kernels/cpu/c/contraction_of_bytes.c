@@ -17,6 +17,7 @@
 
 #define FIELD_BITS (32 / WORD_DEPTHS)
 #define VECTOR_DEPTHS (LANES * WORD_DEPTHS)
+#define ROWS_AHEAD 12 /* Of b. The tiles of a few rows are done before they have fetched the next block. */
 #define BIASES ((T)(A_BIAS * 0x01010101u))
 _Static_assert(sizeof(ConversionScratch) <= SCRATCH_BYTES, "a block must fit a thread's scratch");
 
@@ -51,6 +52,7 @@ INLINE void interleave_rows(T *to, i64 panel_stride, const char *b, i64 stride, 
     for (i64 j = 0; j < columns; j += LANES) {
         Vector words = {0};
         UNROLL for (int i = 0; i < rows; i++) {
+            if (j % CACHE_LINE == 0) __builtin_prefetch(b + (i + ROWS_AHEAD) * stride + j);
             const Vector codes = load_signed_bytes(readable(b + i * stride + j, LANES, end, &spare));
             words |= (i + 1 < WORD_DEPTHS ? codes & ((1 << FIELD_BITS) - 1) : codes) << i * FIELD_BITS;
         }
