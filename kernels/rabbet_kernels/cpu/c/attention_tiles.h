@@ -7,6 +7,7 @@
 
 #define QUERY_VECTORS (VECTOR_REGISTERS > 16 ? 4 : 3) /* Four rows of these fill most registers. */
 #define QUERY_BLOCK (QUERY_VECTORS * LANES)
+#define ROWS_FETCHED_AHEAD 32 /* A long cache of keys comes from memory. */
 #define FLOATS_AT(p) (*(float32_v *)(p))
 
 /* The rows of an operand, for one item of the batch. */
@@ -64,6 +65,7 @@ INLINE int read_rows_as(const int format, float *to, HeadRows from, i64 rows, i6
     bool_v faults = {0};
     for (i64 i = 0; i < rows; i++, to += padded(columns))
         for (i64 j = 0; j < columns; j += LANES) {
+            __builtin_prefetch(ROW(char, from, i + ROWS_FETCHED_AHEAD) + j * (format == PLAIN ? 4 : 2));
             const float32_v x = load_up_to(ROW(char, from, i), j, columns - j, format) * scale;
             FLOATS_AT(to + j) = x, faults |= (bool_v)(x - x);
         }
