@@ -210,7 +210,10 @@ def _long_recurrence(x: Tensor, kernel: Tensor, recurrent: Tensor) -> Tensor:
 
 
 def _control_flow(x: Tensor) -> Tensor:
+    order = rb.argsort(x)
+
     def body(x: Tensor) -> Tensor:
+        x = rb.take(x, order, 0)  # The check of these indices leaves the loop.
         return rb.cond(x.sum() > 0, lambda: x - 1, lambda: 2 - x * x)
 
     return rb.while_loop(lambda x: x.max() < 9, body, x, maximum_iterations=3)
@@ -342,6 +345,9 @@ PROBES = {
     "prepared weights": Probe(_prepared_weights, [(37, 131)], derivatives=0),
     "mixed precision": Probe(_rounded_weights, [(300, 131)], "bfloat16", derivatives=0),
     "quantized weights": Probe(_quantized_weights, [(37, 131), (131, 43)], derivatives=0),
+    "quantized weights in whole panels": Probe(
+        _quantized_weights, [(37, 131), (131, 128)], derivatives=0
+    ),
     "collectives": Probe(_across_ranks, [(7, 5)]),
     "linear algebra and FFT": Probe(_on_the_host, [(19, 5)]),
     "random bits and complex numbers": Probe(_rarities, [(7, 5)], derivatives=0),

@@ -17,8 +17,7 @@ INLINE const char *read_line(const int format, int is_decoded, const Stretch *st
     return (const char *)scratch->decoded[stream];
 }
 
-INLINE void add_narrow_lines(const int format, const i64 rows, const Piece *piece,
-                             FewRowsScratch *scratch, const i64 *listed, i64 count) {
+INLINE void add_narrow_lines(const int format, const i64 rows, const Piece *piece, FewRowsScratch *scratch, const i64 *listed, i64 count) {
     const FewRowsArgs *args = piece->args;
     const Stretch *stretch = &piece->stretch;
     const Reading reading = reading_of(format, stretch, scratch->decoder.fields);
@@ -29,8 +28,7 @@ INLINE void add_narrow_lines(const int format, const i64 rows, const Piece *piec
         StreamLines lines;
         float a[MAX_SUMMED_ROWS][STREAMS];
         UNROLL for (int s = 0; s < STREAMS; s++) {
-            const i64 at = s * steps + step;
-            const i64 is_left = at < count, line = listed[is_left ? at : 0];
+            const i64 at = s * steps + step, is_left = at < count, line = listed[is_left ? at : 0];
             lines[s] = is_left ? read_line(format, args->is_decoded, stretch, scratch, line, s) : (const char *)no_line;
             for (i64 i = 0; i < rows; i++) {
                 const float factor = ((const float *)stretch->a)[i * args->a_row_stride + line * args->a_depth_stride];
@@ -55,8 +53,8 @@ OUT_OF_LINE void add_listed_lines(const Piece *piece, FewRowsScratch *scratch, i
     if (stretch->decoding->groups == ACROSS && !args->is_decoded) load_zeros(stretch, &scratch->decoder, group);
 #define CASE(format)                                                                                    \
     case format:                                                                                        \
-        if (args->rows == 1) add_narrow_lines(format, 1, piece, scratch, listed, count);    \
-        else add_narrow_lines(format, args->rows, piece, scratch, listed, count);           \
+        if (args->rows == 1) add_narrow_lines(format, 1, piece, scratch, listed, count);                \
+        else add_narrow_lines(format, args->rows, piece, scratch, listed, count);                       \
         break;
     switch (args->is_decoded ? PLAIN : args->weights.decoding.format) { EACH_FORMAT(CASE) }
 #undef CASE

@@ -52,7 +52,8 @@ INLINE const char *codes_of(const Stretch *stretch, i64 line, const int bits) {
     return stretch->codes + line * stretch->line_bytes + (stretch->start * bits >> 3);
 }
 
-/* From a byte of a line to what its stream reads FETCHED_AHEAD later. Past the `turn` that is in a further line. */
+/* The distance from a byte of a line to what its stream reads FETCHED_AHEAD bytes later. From the
+   byte `turn` on, that lies one line further. */
 typedef struct { i64 turn, before, after; } Lead;
 
 /* For streams that take so many `bytes` of each line. */

@@ -50,7 +50,7 @@ INLINE uint32_v load_chunk(const char *line, i64 chunk, i64 tail) {
 typedef struct { i64 distance, per_chunk, per_stream; } NextLines; /* In bytes. */
 
 INLINE NextLines next_lines_of(const Stretch *stretch) {
-    const i64 distance = ceil_div(4 * FETCHED_AHEAD, STREAMS * stretch->length) * STREAMS * stretch->line_bytes;
+    const i64 steps = ceil_div(2 * FETCHED_AHEAD, STREAMS * stretch->length / 2), distance = steps * STREAMS * stretch->line_bytes;
     const int is_one_run = stretch->length == 2 * stretch->line_bytes;
     return is_one_run ? (NextLines){distance, STREAMS * VECTOR_BYTES, VECTOR_BYTES} : (NextLines){distance, VECTOR_BYTES, stretch->line_bytes};
 }
@@ -123,7 +123,9 @@ INLINE void add_words(const int is_rounded, const Piece *piece, const Decoder *d
             fetch_next_lines(lines, chunk, next);
             add_chunk(is_rounded, lines, chunk, 0, decoder, signs, shift, a, sums);
         }
-        if (tail) fetch_next_lines(lines, chunks, next), add_chunk(is_rounded, lines, chunks, tail, decoder, signs, shift, a, sums);
+        if (!tail) continue;
+        fetch_next_lines(lines, chunks, next);
+        add_chunk(is_rounded, lines, chunks, tail, decoder, signs, shift, a, sums);
     }
 }
 
@@ -182,7 +184,10 @@ INLINE void dot_words(const int is_rounded, const Piece *piece, const Decoder *d
                 fetch_next_lines(lines, chunk, next);
                 dot_chunk(is_rounded, lines, chunk, 0, biases, scales, signs, shift, a, sums);
             }
-            if (run->end % CHUNK) fetch_next_lines(lines, chunk, next), dot_chunk(is_rounded, lines, chunk, run->end % CHUNK / 8, biases, scales, signs, shift, a, sums);
+            if (run->end % CHUNK) {
+                fetch_next_lines(lines, chunk, next);
+                dot_chunk(is_rounded, lines, chunk, run->end % CHUNK / 8, biases, scales, signs, shift, a, sums);
+            }
             UNROLL for (int s = 0; s < STREAMS; s++) totals[s] += (is_rounded ? 1 : *(const float *)(of_scales + factors[s])) * sums[s];
         }
         UNROLL for (int s = 0; s < STREAMS; s++)
