@@ -116,6 +116,7 @@ static int walk_lane(char *const *operands, const i64 *args, i64 lane, void *scr
     _Atomic i64 *taken = (_Atomic i64 *)operands[1];
     for (i64 i = 0; i < spread->lanes; i++) {
         const i64 share = (lane + i) % spread->lanes, first = spread->in_lanes * share / spread->lanes;
+        if (lane && !share && ((const i64 *)operands[0])[CLOCK_SLOT]) continue; /* Only the first lane is timed. */
         for (i64 slice; (slice = first + taken[share]++) < spread->in_lanes * (share + 1) / spread->lanes;)
             walk_slice(&(Caller){1, scratch}, (const i64 *)operands[0], spread, lane, slice);
     }
