@@ -21,6 +21,7 @@ EXPORT_PYTHON="${EXPORT_PYTHON:-$(environment export tensorflow-cpu tf2onnx ai-e
 export RABBET_PYTHON JAX_PYTHON TENSORFLOW_PYTHON TORCH_PYTHON
 
 mkdir -p build
+"$RABBET_PYTHON" -m rabbet_kernels.cpu.prebuild  # Under hide_avx512.sh, another one is needed.
 "$RABBET_PYTHON" benchmarks/compare.py --json build/compare.json
 "$CHART_PYTHON" benchmarks/chart.py build/compare.json docs/performance.svg
 for form in interpreted compiled; do
