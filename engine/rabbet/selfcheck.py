@@ -238,7 +238,7 @@ def _state(x: Tensor) -> list[Tensor]:
 def _prepared_weights(x: Tensor) -> list[Tensor]:
     with context.outside_traces():
         kernel = rb.Variable(np.cos(np.arange(131 * 140)).reshape(131, 140))
-    return [x @ kernel * rb.exp(kernel[0])]
+    return [x @ kernel * rb.exp(kernel[0]), x[:1] @ kernel]
 
 
 def _rounded_weights(x: Tensor) -> list[Tensor]:

@@ -27,7 +27,9 @@ _DEPTH_BLOCK, MAX_DEPTH_BLOCK = 256, 384
 _MAX_PACKED = 1 << 16  # Elements of b in a thread's scratch.
 _MAX_ROW_BLOCK = 128 * TILE_ROWS
 _MAX_BAND_TILES = 8
-_STRIP_VECTORS, _MAX_STRETCH = 8, 64  # The width and depth of b for which zeros.h takes a row.
+_STRIP_VECTORS = 8  # What one row takes of b at a time.
+_RUN_BYTES = 256  # One row waits for b, which leaves the L2 cache sooner in runs of this length.
+_MAX_STRETCH = 64  # The depth of a strip, for which zeros.h takes a row.
 _MAX_UNPACKED_DEPTH, _MAX_UNPACKED_PANELS = 64, 2  # Of a transposed a.
 _OWN_ROWS = range(TILE_ROWS, 257)  # For each thread, in a small product such as an RNN's.
 _FEW_ROWS = 2 * TILE_ROWS  # These read b so seldom that packing it does not pay.
@@ -105,7 +107,11 @@ def _panel_width(target: Target, product: Product) -> int:
 
 
 def _width_packed_ahead(target: Target, product: Product) -> int:
-    return target.panel_bytes // ITEMSIZE[product.accumulator]
+    if product.rows == 1 and not target.shared_panel_bytes:
+        nbytes = min(_STRIP_VECTORS * target.vector_bytes, _RUN_BYTES)
+    else:
+        nbytes = target.panel_bytes
+    return nbytes // ITEMSIZE[product.accumulator]
 
 
 def depth_parts(product: Product, granule: int = 1) -> Partition:
@@ -156,6 +162,8 @@ def _blocks(
     conversion: Conversion,
 ) -> tuple[Partition, Partition]:
     rows, columns, width = product.rows, product.columns, _panel_width(target, product)
+    if product.pack_b_ahead:
+        width = max(width, _width_packed_ahead(target, product))
     # The L2 cache holds a block of b, the next one, and what passes of a and c.
     room = min(target.l2_bytes // 4 // ITEMSIZE[product.accumulator], _MAX_PACKED)
     worthwhile = product.c.size * (product.depth + _DEPTH_TO_FINISH) // _THREAD_PRODUCTS
@@ -239,8 +247,8 @@ def packed_ahead(
     b = _packed(product, _lanes(target, product), width, steps)
     strides = (*b.strides[:first], *product.b.strides[first:])
     product = product._replace(b=product.b._replace(strides=strides))
-    per_tile = _panel_width(target, product) // width
-    return product, b, PanelStrides(panel=per_tile * b.strides[first], depth=b.shape[-1])
+    panel = b.strides[first] * _panel_width(target, product) // width
+    return product, b, PanelStrides(panel=panel, depth=b.shape[-1])
 
 
 def contract_args(

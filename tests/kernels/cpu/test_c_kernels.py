@@ -52,7 +52,7 @@ def test_products_with_few_rows_in_batches(dtype):
 
 @pytest.mark.parametrize(
     ("rows", "depth", "columns"),
-    [(1, 3, 1), (2, 9, 5), (25, 75, 300), (3, 801, 203), (40, 64, 128)],
+    [(1, 3, 1), (1, 7, 150), (1, 401, 75), (2, 9, 5), (25, 75, 300), (3, 801, 203), (40, 64, 128)],
 )
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
 def test_a_loops_weight_is_packed_before_it_at_any_width(rows, depth, columns, dtype):

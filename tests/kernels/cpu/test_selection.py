@@ -103,8 +103,9 @@ def test_no_sum_depends_on_the_caches_or_the_threads():
         np.testing.assert_array_equal(small, large)
 
 
-def test_a_row_has_the_same_bits_alone_as_among_others():
-    a, weight = normal(6, 300), rabbet.Variable(normal(300, 272))
+@pytest.mark.parametrize("columns", [24, 40, 64, 65, 272])
+def test_a_row_has_the_same_bits_alone_as_among_others(columns):
+    a, weight = normal(6, 300), rabbet.Variable(normal(300, columns))
     product = rabbet.jit(lambda a: a @ weight, executor="c")
     np.testing.assert_array_equal(product(a[:1]), product(a)[:1])
 

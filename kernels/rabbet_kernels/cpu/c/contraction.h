@@ -79,6 +79,7 @@ PANEL_FUNCTION(contract)
 INLINE void sum_row(TileSums sums, const Block *strip, i64 panel_stride, const int is_whole) {
     const T *a = strip->a + strip->a_rows[0], *b = strip->panel;
     const i64 across = vector_stride(strip);
+    if (strip->b_stride > TILE_COLUMNS) panel_stride = TILE_COLUMNS; /* The strip's panels lie side by side. */
     i64 offsets[ROW_VECTORS];
     UNROLL for (int v = 0; v < ROW_VECTORS; v++) {
         const int is_real = is_whole || v * LANES < strip->columns;
