@@ -313,6 +313,7 @@ PROBES = {
             ),
             ("depthwise convolution of many channels", _strips, [(2, 6, 19, 21), (3, 7, 21, 1)]),
             ("2 x 3 convolution of many channels", _wide_windows, [(2, 11, 9, 17), (2, 3, 17, 19)]),
+            ("convolution of a large image", _windows, [(2, 61, 83, 9), (3, 2, 3, 9)]),
             ("pooling of many channels", _pools, [(2, 7, 6, 32)]),
             ("products that skip zeros", _skipped_zeros, [(301, 100), (100, 350)]),
         )

@@ -18,6 +18,7 @@ from rabbet_kernels.common.device import Use
 from rabbet_kernels.common.workspaces import WorkspacePool
 from rabbet_kernels.cpu import (
     arrays,
+    borders,
     contraction,
     depthwise,
     few_columns,
@@ -65,6 +66,7 @@ _LOW_THRESHOLDS = {
         "_MAX_UNPACKED_PANELS": 0,
         "LONG_SUM": 1,
     },
+    borders: {"_MOST_IN_SEAMS": 1},
     transposition: {"_MIN_ELEMENTS": 64},
     few_columns: {"_TASK_ELEMENTS": 512},
     few_rows: {"_MIN_ELEMENTS": 512, "LONG_SUM": 64, "_LONG_DOT": 128},

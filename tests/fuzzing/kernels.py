@@ -42,6 +42,17 @@ def _convolution(dice):
     return functools.partial(function, **options), image, (*size, *last)
 
 
+def _bordered(dice):
+    """So large that only the pixels beside its padding are copied."""
+    rank, groups, channels = dice.pick(1, 2, 2), dice.pick(1, 1, 2), dice.pick(1, 3, 9)
+    size, filters = [dice.randint(1, 4) for _ in range(rank)], groups * dice.pick(1, 3, 8, 40)
+    image = (dice.randint(1, 3), *(dice.randint(15, 45) for _ in size), groups * channels)
+    pads = [(dice.pick(0, 0, 1, 5), dice.pick(0, 0, 1, 5)) for _ in size]
+    steps = {dice.pick("strides", "dilation"): [dice.pick(1, 1, 2, 3) for _ in size]}
+    op = functools.partial(nn.conv, padding=dice.pick("same", pads), **steps)
+    return op, image, (*size, channels, filters)
+
+
 def _few_filters(dice):
     """Its kernel's gradient slides over the output's."""
     image, size, _ = _geometry(dice, dice.pick(8, 19, 32))
@@ -128,6 +139,8 @@ def _product(dice):
 def _along_an_axis(dice):
     shape = [dice.choice(_SIZES) for _ in range(dice.randint(1, 3))]
     axis, is_added = dice.randrange(len(shape)), dice.chance(0.5)
+    if dice.chance(0.5) and math.prod(shape) < 200 * shape[axis]:
+        shape[axis] = 1100  # A long sum.
     ids, rows = dice.ids((2, dice.pick(3, 20)), shape[axis]), dice.ids(4, shape[0])
     return dice.pick(
         lambda x: rb.cumsum(x, axis),
@@ -177,10 +190,10 @@ def check_sparse_gradients(dice, dtypes=("float32",)):
 
 WINDOWS = [_convolution, _pooling, _depthwise_strips, _padded, _pooled_convolution]
 PRODUCTS = [_convolution, _convolution, _three_by_three, _sequences, _depthwise_strips, _product]
-PRODUCTS += [_few_filters, _depthwise_sequences]
+PRODUCTS += [_few_filters, _depthwise_sequences, _bordered]
 _USUAL = [_convolution, _product, _along_an_axis] * 2 + [_pooling, _three_by_three, _few_filters]
 _USUAL += [_depthwise_strips, _depthwise_strips, _padded, _convolution_and_maximum, _sequences]
-_USUAL += [_depthwise_sequences]
+_USUAL += [_depthwise_sequences, _bordered]
 
 
 def check_op(dice, kinds=(*_USUAL, *_USUAL, _pooled_convolution)):

@@ -21,6 +21,26 @@ class ProductAxis(NamedTuple):
 _NO_AXIS = ProductAxis(size=1, a_stride=0, b_stride=0, c_stride=0)
 
 
+class Rectangle(NamedTuple):
+    """The same pixels of each image, which are counted line by line, and how their windows lie."""
+
+    first: int
+    lines: int
+    length: int
+    line_pixels: int
+    image_pixels: int
+    image_stride: int
+    line_stride: int
+    pixel_stride: int
+
+
+class Piece(NamedTuple):
+    """What a convolution reads for some of its pixels."""
+
+    place: Rectangle
+    windows: View
+
+
 class Product(NamedTuple):
     """c[batch, row, column] = the sum over depth of a[batch, row, depth] * b[batch, depth, column].
 
@@ -34,10 +54,17 @@ class Product(NamedTuple):
     batch_rank: int
     # Whether steps of their own may pack b, since those would run less often.
     pack_b_ahead: bool = False
+    # If its rows or its depths lie in pieces, only the shape and strides of `a` count.
+    row_pieces: tuple[Piece, ...] = ()
+    depth_pieces: tuple[Piece, ...] = ()
 
     @staticmethod
     def of_matrices(a: View, b: View, c: View) -> Product:
         return Product(a, b, c, batch_rank=len(c.shape) - 2)
+
+    @property
+    def reads_of_a(self) -> tuple[View, ...]:
+        return tuple([piece.windows for piece in self.row_pieces + self.depth_pieces]) or (self.a,)
 
     @property
     def accumulator(self) -> str:

@@ -108,7 +108,8 @@ def _chain(target: Target, first: Launch, second: Launch) -> Launch | None:
     product, windows = first.struct, second.struct
     if not isinstance(product, ContractArgs) or not isinstance(windows, DepthwiseArgs):
         return None
-    (a, b, *_), (_, weights, result, *_) = first.operands, second.operands
+    factors = first.operands[: max(len(product.row.pieces), 1) + 1]
+    _, weights, result, *_ = second.operands
     height, width, channels = windows.height, windows.width, windows.channels
     if height == _NO_SPAN:  # A sequence is cut into bands along its length.
         height, width = width, height
@@ -117,6 +118,7 @@ def _chain(target: Target, first: Launch, second: Launch) -> Launch | None:
     if not (
         is_one_block
         and is_whole_image
+        and not product.depth.pieces
         and product.batch.size == len(first.writes) == 1
         and product.columns == product.result_columns == channels
         and {first.reads[0].dtype, second.reads[0].dtype} == {_DTYPE}
@@ -161,7 +163,7 @@ def _chain(target: Target, first: Launch, second: Launch) -> Launch | None:
     reads, tasks = (*first.reads, *second.reads[1:]), images * column_blocks.pieces * bands.pieces
     launch = LIBRARY.launch(target, "chain", _DTYPE, reads, second.writes, args, tasks)
     contract_panel = first.kernel._replace(name="contract_any_panel")
-    launch.own_operands = a, b, weights, result, contract_panel, *epilogue
+    launch.own_operands = *factors, weights, result, contract_panel, *epilogue
     launch.epilogue = second.epilogue
     return launch
 

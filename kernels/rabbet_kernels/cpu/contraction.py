@@ -281,8 +281,8 @@ def contract_args(
     is_interleaved = product.batch_rank == 1 and 0 < a.strides[0] < max(a.strides)
     return ContractArgs(
         batch=index_over(product.batch_axes()),
-        row=index_over(row_axes),
-        depth=index_over(depth_axes),
+        row=index_over(row_axes, product.row_pieces),
+        depth=index_over(depth_axes, product.depth_pieces),
         columns=columns,
         result_columns=_result_columns(product),
         b_column_stride=product.b.strides[-1],
@@ -338,7 +338,7 @@ def contract(target: Target, product: Product) -> list[Step]:
         target,
         "contract",
         product.accumulator,
-        (product.a, b),
+        (*product.reads_of_a, b),
         (written,),
         args,
         count_tasks(args),

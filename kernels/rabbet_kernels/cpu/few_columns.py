@@ -39,7 +39,7 @@ def few_columns(target: Target, product: Product) -> list[Step]:
     """Empty if the kernel does not suit the product."""
     a, b, c, batch_rank = product.a, product.b, product.c, product.batch_rank
     repays_transposing = product.pack_b_ahead or a.size >= _MIN_TASKS * _TASK_ELEMENTS
-    if product.columns > MAX_COLUMNS or not repays_transposing:
+    if product.columns > MAX_COLUMNS or not repays_transposing or product.depth_pieces:
         return []
     rows, depth = product.rows, product.depth
     if rows < _MIN_ROWS or depth not in _DEPTHS:
@@ -60,11 +60,12 @@ def few_columns(target: Target, product: Product) -> list[Step]:
     row_blocks = divide_evenly(rows, blocks, _ROWS_AT_ONCE)
     args = FewColumnsArgs(
         batch=index_over(product.batch_axes()),
-        row=index_over(product.row_axes()),
+        row=index_over(product.row_axes(), product.row_pieces),
         runs=index_over(runs or [run._replace(size=1)]),
         run=run.size,
         columns=product.columns,
         row_blocks=row_blocks,
     )
     tasks, dtype = product.batch_size * row_blocks.pieces, product.accumulator
-    return [*steps, LIBRARY.launch(target, "few_columns", dtype, (a, by_column), (c,), args, tasks)]
+    reads = *product.reads_of_a, by_column
+    return [*steps, LIBRARY.launch(target, "few_columns", dtype, reads, (c,), args, tasks)]

@@ -119,7 +119,8 @@ def _launches(
 
 def contract_halves(target: Target, product: Product) -> list[Step]:
     """For b and c of one 16-bit dtype, and an a of that or of float32."""
-    (a, b, c), before, after = product[:3], list[Step](), list[Step]()
+    a, b, c = product.reads_of_a[-1], product.b, product.c
+    before, after = list[Step](), list[Step]()
     may_widen_ahead = product.pack_b_ahead and b.size <= _MAX_WIDENED_AHEAD
     repays_pairing = product.rows >= _ROWS_WORTH_PAIRING or not may_widen_ahead
     in_pairs = a.dtype in target.quick_halves and repays_pairing
@@ -137,7 +138,7 @@ def contract_halves(target: Target, product: Product) -> list[Step]:
     kept_sums = _MAX_KEPT_SUMS if c_dtype in HALVES else 0
     name, depths = ("contract_pairs", 2) if in_pairs else ("contract_halves", 1)
     conversion = Conversion(a.dtype in HALVES, depths, depths, _MAX_COLUMNS, kept_sums)
-    steps = _launches(target, name, product, (a, b), conversion, wrap, b_panels)
+    steps = _launches(target, name, product, (*product.reads_of_a, b), conversion, wrap, b_panels)
     return [*before, *steps, *after]
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from rabbet_kernels.common.expansion import ceil_div
-from rabbet_kernels.common.product import Product, ProductAxis
+from rabbet_kernels.common.product import Piece, Product, ProductAxis, Rectangle
 from rabbet_kernels.common.structs import Struct
 from rabbet_kernels.cpu.launch import TASK_ELEMENTS, Partition, divide_evenly, divide_work
 from rabbet_kernels.cpu.library import Library
@@ -21,10 +21,12 @@ class ProductIndex(Struct):
 
     size: int
     axes: Sequence[ProductAxis]
+    pieces: Sequence[Rectangle]  # Of a. Each is an operand, and the last takes the place of a.
 
 
-def index_over(axes: Sequence[ProductAxis]) -> ProductIndex:
-    return ProductIndex(size=math.prod([axis.size for axis in axes]), axes=axes)
+def index_over(axes: Sequence[ProductAxis], pieces: Sequence[Piece] = ()) -> ProductIndex:
+    size = math.prod([axis.size for axis in axes])
+    return ProductIndex(size=size, axes=axes, pieces=[piece.place for piece in pieces])
 
 
 class AddPartsArgs(Struct):

@@ -3,7 +3,7 @@
 from rabbet_kernels.common.expansion import ceil_div, combine_partials, contiguous
 from rabbet_kernels.common.product import ProductAxis, merged_axes
 from rabbet_kernels.common.structs import Struct
-from rabbet_kernels.cpu.convolution import patches_of
+from rabbet_kernels.cpu.borders import borders_of, padded, windows_of
 from rabbet_kernels.cpu.decoding import FLOAT_FORMATS, FORMAT_CONSTANTS
 from rabbet_kernels.cpu.launch import Partition, divide_evenly
 from rabbet_kernels.cpu.library import Library
@@ -80,7 +80,7 @@ def input_grad(target: Target, call: Call) -> list[Step]:
     sums = inside = View.fresh((dx.shape[0], *sizes, dx.shape[-1]), _DTYPE)
     for axis, span in enumerate(window, start=1):
         inside = inside.narrow(axis, span.low, span.input)
-    windows = patches_of(sums, tuple(span._replace(low=0, high=0) for span in window), 1, [])
+    windows = windows_of(inside, window, 1)
     parts = _input_parts(target, sums, windows, len(grad.shape))
     args, is_direct = _arguments(windows, grad, parts), (sums.shape, _DTYPE) == (dx.shape, dx.dtype)
     written = dx if is_direct else sums
@@ -90,8 +90,9 @@ def input_grad(target: Target, call: Call) -> list[Step]:
 
 def kernel_grad(target: Target, call: Call) -> list[Step]:
     steps: list[Step] = []
-    (x, grad), dk = call.reads, _by_filter(call.writes[0])
-    windows = patches_of(contiguous([x], steps, _DTYPE)[0], call.params["window"], 1, steps)
+    (x, grad), dk, window = call.reads, _by_filter(call.writes[0]), call.params["window"]
+    x = padded(contiguous([x], steps, _DTYPE)[0], borders_of(window), steps)
+    windows = windows_of(x, window, 1)
     reads = windows, *contiguous([grad], steps)
     pixels, blocks = grad.size // grad.shape[-1], ceil_div(grad.shape[-1], PATCH_FILTERS)
     patches = ceil_div(pixels, _PATCH_PIXELS)

@@ -74,7 +74,7 @@ static void make_lines(const ChainArgs *args, char *const *operands, Block *prod
     const i64 first_pixel = (image * height + start) * width, rows = lines * width;
     if (product->rows != rows) list_pixels(s->of_product.c, lines, line, width, args->pixel);
     if (product->rows != rows || s->first_listed != first_pixel) {
-        list_offsets(&args->row, A, s->first_listed = first_pixel, rows, s->of_product.a);
+        list_offsets_of_a(&args->row, operands, sizeof(T), s->first_listed = first_pixel, rows, s->of_product.a);
         repeat_last_row(s->of_product.a, rows, TILE_ROWS);
     }
     product->rows = rows, product->c = to + (start - first) * line + left;
@@ -125,6 +125,7 @@ KERNEL(chain, ChainArgs) {
     const i64 first = take_piece(args->bands.pieces, &task) * args->bands.size, image = task;
 
     ChainScratch *s = scratch;
+    operands = skip_pieces(&args->row, operands);
     for (i64 y = 0, *tap = s->taps; y < height.size; y++)
         for (i64 x = 0; x < width.size; x++) *tap++ = y * height.dilation * args->line + x * width.dilation * args->pixel;
     list_offsets(&args->depth, A, 0, args->depth.size, s->depths);

@@ -6,7 +6,7 @@ INLINE Vector vector_of_a(StoredA a, i64 offset) { return *(const Vector *)((con
 INLINE T element_of_a(StoredA a, i64 offset) { return ((const T *)a.first)[offset]; }
 
 KERNEL(contract, ContractArgs) {
-    ContractTask t = start_contracting(args, operands, task, scratch);
+    ContractTask t = start_contracting(args, operands, sizeof(T), task, scratch);
     if (T_IS_FLOAT) t.shortcut = skip_zeros;
-    return contract_depths(&t, operands + C);
+    return contract_depths(&t, t.operands + C);
 }

@@ -40,6 +40,7 @@ struct ContractTask {
     const ContractArgs *args;
     char *const *operands;
     ContractScratch *s;
+    i64 a_size; /* The bytes of an element. */
     i64 item, part, start[3], first_row, first_column, rows, columns;
     /* Fills the panels, which are all TILE_COLUMNS wide, and sets how far apart they lie. */
     NextBlock (*pack_b)(const ContractTask *, Block *, Depths, i64 *panel_stride);
@@ -137,16 +138,18 @@ INLINE NextBlock next_runs(const Block *block, const T *b, i64 length, i64 strid
    is fetched at once. */
 INLINE Fetches next_rows(const Block *band, const char *a, i64 size) {
     const i64 rows = band->rows, depth = band->depth, *starts = band->a_rows, *depths = band->a_depths;
-    const i64 advance = starts[2 * rows - 1] - starts[rows - 1], stride = depths[depth > 1] - depths[0];
+    /* It goes by a row and by depths that seldom lie in a seam, as a band's first and last often do. */
+    const i64 row = rows > 2 ? rows - 3 : rows - 1, k = depth > 3 ? 2 : 0;
+    const i64 advance = starts[row + rows] - starts[row], stride = depths[k + (depth > 1)] - depths[k];
     if (advance == rows && stride * size > CACHE_LINE) /* a is transposed. */
-        return (Fetches){{a + (starts[0] + depths[0]) * size + 2 * CACHE_LINE, stride * size}, TILE_ROWS * size};
+        return (Fetches){{a + (starts[0] + depths[k] - k * stride) * size + 2 * CACHE_LINE, stride * size}, TILE_ROWS * size};
     if (advance >= 0 && advance <= rows * depth) {
         const i64 step = ceil_div(advance * TILE_ROWS * size, rows * depth);
-        return (Fetches){{a + (starts[rows - 1] + depths[depth - 1]) * size, step}, step * depth};
+        return (Fetches){{a + (starts[row] + (rows - 1 - row) * advance / rows + depths[depth - 1]) * size, step}, step * depth};
     }
     if (depths[depth - 1] - depths[0] == depth - 1)
         for (i64 i = rows; i < 2 * rows; i++)
-            for (i64 k = 0; k < depth * size; k += CACHE_LINE) __builtin_prefetch(a + (starts[i] + depths[0]) * size + k, 0, 2);
+            for (i64 j = 0; j < depth * size; j += CACHE_LINE) __builtin_prefetch(a + (starts[i] + depths[0]) * size + j, 0, 2);
     return (Fetches){{(const char *)band->panel}};
 }
 
@@ -199,8 +202,8 @@ INLINE void contract_block(const ContractTask *t, const Block *block, i64 k, i64
     }
 }
 
-INLINE ContractTask start_contracting(const ContractArgs *args, char *const *operands, i64 task, ContractScratch *s) {
-    ContractTask t = {args, operands, s};
+INLINE ContractTask start_contracting(const ContractArgs *args, char *const *operands, i64 a_size, i64 task, ContractScratch *s) {
+    ContractTask t = {args, skip_pieces(&args->row, skip_pieces(&args->depth, operands)), s, a_size};
     const i64 neighbour = take_piece(args->interleaved, &task);
     t.first_column = take_piece(args->column_blocks.pieces, &task) * args->column_blocks.size;
     t.first_row = take_piece(args->row_blocks.pieces, &task) * args->row_blocks.size;
@@ -208,7 +211,7 @@ INLINE ContractTask start_contracting(const ContractArgs *args, char *const *ope
     t.columns = least(args->column_blocks.size, args->columns - t.first_column);
     t.rows = least(args->row_blocks.size, args->row.size - t.first_row);
     batch_offsets(&args->batch, t.item, t.start);
-    list_offsets(&args->row, A, t.first_row, t.rows, s->a_rows);
+    list_offsets_of_a(&args->row, t.operands, a_size, t.first_row, t.rows, s->a_rows);
     list_offsets(&args->row, C, t.first_row, t.rows, s->c_rows);
     repeat_last_row(s->a_rows, t.rows, args->band_rows + SPARE_ROWS); /* Also in the next band. */
     repeat_last_row(s->c_rows, t.rows, TILE_ROWS);
@@ -228,7 +231,7 @@ INLINE int contract_depths(const ContractTask *t, char *const *result) {
     const i64 first = t->part * args->parts.size, end = least(args->depth.size, first + args->parts.size);
     for (i64 k = first; k < end; k += block.depth, block.accumulate = 1) {
         block.depth = least(args->depth_block, end - k);
-        list_offsets(&args->depth, A, k, block.depth, t->s->a_depths);
+        list_offsets_of_a(&args->depth, t->operands, t->a_size, k, block.depth, t->s->a_depths);
         /* After its last block, a thread most often goes on to the next columns. */
         const int is_last = k + block.depth == end;
         const Depths at = {k, block.depth, is_last ? first : k + block.depth, t->first_column + is_last * t->columns};

@@ -95,7 +95,7 @@ static NextBlock pack_panels_of_bytes(const ContractTask *t, Block *block, Depth
 }
 
 KERNEL(contract_bytes, ContractBytesArgs) {
-    ContractTask t = start_contracting(&args->product, operands, task, scratch);
+    ContractTask t = start_contracting(&args->product, operands, 1, task, scratch);
     t.pack_a = pack_band_of_bytes, t.pack_b = pack_panels_of_bytes;
     return contract_depths(&t, operands + C);
 }

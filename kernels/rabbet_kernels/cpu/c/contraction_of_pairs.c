@@ -53,7 +53,7 @@ OUT_OF_LINE void copy_lines(Destination to, Lines lines) {
 }
 
 KERNEL(contract_pairs, ContractHalvesArgs) {
-    ContractTask t = start_contracting(&args->product, operands, task, scratch);
+    ContractTask t = start_contracting(&args->product, operands, 2, task, scratch);
     convert_halves(&t, &((PairsScratch *)scratch)->kept);
-    return contract_depths(&t, operands + C);
+    return contract_depths(&t, t.operands + C);
 }

@@ -41,11 +41,12 @@ INLINE void dot_rows(const FewColumnsArgs *args, FewColumnsTask t, LaneMask tail
 }
 
 KERNEL(few_columns, FewColumnsArgs) {
+    operands = skip_pieces(&args->row, operands);
     const i64 first = take_piece(args->row_blocks.pieces, &task) * args->row_blocks.size;
     const i64 rows = least(args->row_blocks.size, args->row.size - first);
     i64 start[3], *a_rows = scratch, *c_rows = a_rows + rows, *a_runs = c_rows + rows;
     batch_offsets(&args->batch, task, start);
-    list_offsets(&args->row, A, first, rows, a_rows);
+    list_offsets_of_a(&args->row, operands, sizeof(T), first, rows, a_rows);
     list_offsets(&args->row, C, first, rows, c_rows);
     list_offsets(&args->runs, A, 0, args->runs.size, a_runs);
     const FewColumnsTask t = {(const T *)operands[A] + start[A], (const T *)operands[B] + start[B],

@@ -13,10 +13,8 @@ typedef struct {
 } NarrowScratch;
 _Static_assert(sizeof(NarrowScratch) <= SCRATCH_BYTES, "a block must fit a thread's scratch");
 
-INLINE StoredA stored_a(const ContractTask *t) {
-    const i64 format = halves_args(t)->a.format;
-    return (StoredA){t->operands[A] + t->start[A] * (format == PLAIN ? sizeof(T) : 2), format};
-}
+INLINE i64 size_of_a(const ContractHalvesArgs *args) { return args->a.format == PLAIN ? sizeof(T) : 2; }
+INLINE StoredA stored_a(const ContractTask *t) { return (StoredA){t->operands[A] + t->start[A] * t->a_size, halves_args(t)->a.format}; }
 
 INLINE Vector vector_of_a(StoredA a, i64 offset) { return load_floats(a.first, offset, a.format); }
 
@@ -114,13 +112,13 @@ OUT_OF_LINE int contract_narrow(ContractTask *t, char *const *result) {
 }
 
 KERNEL(contract_halves, ContractHalvesArgs) {
-    ContractTask t = start_contracting(&args->product, operands, task, scratch);
+    ContractTask t = start_contracting(&args->product, operands, size_of_a(args), task, scratch);
     convert_halves(&t, &((NarrowScratch *)scratch)->kept);
-    return contract_narrow(&t, operands + C);
+    return contract_narrow(&t, t.operands + C);
 }
 
 KERNEL(contract_codes, ContractCodesArgs) {
-    ContractTask t = start_contracting(&args->halves.product, operands, task, scratch);
+    ContractTask t = start_contracting(&args->halves.product, operands, size_of_a(&args->halves), task, scratch);
     convert_halves(&t, &((NarrowScratch *)scratch)->kept);
     t.pack_b = decode_panels;
     return contract_narrow(&t, operands + args->weights.reads);

@@ -39,6 +39,32 @@ OUT_OF_LINE void list_offsets(const ProductIndex *index, int operand, i64 first,
     }
 }
 
+/* A launch's operands start with all the pieces of a. From the last on, they are as for a whole a. */
+INLINE char *const *skip_pieces(const ProductIndex *index, char *const *operands) {
+    return index->pieces.count ? operands + index->pieces.count - 1 : operands;
+}
+
+/* `start` is the offset of the piece's own first window. */
+INLINE void list_rectangle(Rectangle r, i64 start, i64 first, i64 count, i64 *offsets) {
+    const i64 image = first / r.image_pixels;
+    start += image * r.image_stride;
+    for (i64 corner = image * r.image_pixels + r.first - first; corner < count; corner += r.image_pixels, start += r.image_stride)
+        for (i64 y = corner < 0 ? -corner / r.line_pixels : 0, at; y < r.lines && (at = corner + y * r.line_pixels) < count; y++) {
+            const i64 from = at < 0 ? 0 : at, length = least(at + r.length, count) - from;
+            count_up(offsets + from, length, start + y * r.line_stride + (from - at) * r.pixel_stride, r.pixel_stride);
+        }
+}
+
+/* As `list_offsets`, from the operand A, whose elements have that size. */
+OUT_OF_LINE void list_offsets_of_a(const ProductIndex *index, char *const *operands, i64 size, i64 first, i64 count, i64 *offsets) {
+    const i64 pieces = index->pieces.count;
+    if (!pieces) list_offsets(index, A, first, count, offsets);
+    for (i64 i = 0; i < pieces; i++) {
+        const i64 distance = (__INTPTR_TYPE__)operands[A + i + 1 - pieces] - (__INTPTR_TYPE__)operands[A];
+        list_rectangle(ITEMS(index->pieces)[i], distance / size, first, count, offsets);
+    }
+}
+
 INLINE void batch_offsets(const ProductIndex *batch, i64 item, i64 offsets[3]) {
     for (int operand = A; operand <= C; operand++) list_offsets(batch, operand, item, 1, offsets + operand);
 }
