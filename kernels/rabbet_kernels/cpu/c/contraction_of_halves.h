@@ -18,6 +18,11 @@ INLINE i64 run_at(const ProductIndex *index, int operand, i64 position) {
 /* So many lines of halves, at those offsets from `first`. Each runs along the depth, or is one depth. */
 typedef struct { const char *first, *end; const i64 *offsets; i64 count, length, format; int is_along_depth; } Lines;
 
+/* What lies past the operand's end is in a seam (borders.py), which has room for a whole vector. */
+INLINE const char *readable_in(Lines lines, const char *p, i64 bytes, Spare *spare) {
+    return p >= lines.end ? p : readable(p, bytes, lines.end, spare);
+}
+
 INLINE Lines lines_of(const ContractTask *t, int operand, const i64 *offsets, i64 count, i64 length) {
     const Storage storage = operand == A ? halves_args(t)->a : halves_args(t)->b;
     return (Lines){t->operands[operand] + 2 * t->start[operand], t->operands[operand] + storage.end, offsets, count, length,

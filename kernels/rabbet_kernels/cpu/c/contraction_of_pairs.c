@@ -21,7 +21,7 @@ INLINE void copy_as_pairs(Destination to, Lines lines) {
         const char *line = lines.first + 2 * lines.offsets[i];
         short *copy = (short *)to.first + to.skipped;
         for (i64 k = 0; k < lines.length; k += 2 * LANES)
-            *(Bytes *)(copy + k) = *(const Bytes *)readable(line + 2 * k, VECTOR_BYTES, lines.end, &spare);
+            *(Bytes *)(copy + k) = *(const Bytes *)readable_in(lines, line + 2 * k, VECTOR_BYTES, &spare);
         copy[lines.length] = 0;
     }
 }
@@ -42,8 +42,8 @@ INLINE void interleave_lines(Destination to, Lines lines) {
             UNROLL for (int l = 0; l < TILE_COLUMNS; l += LANES)
                 *(Vector *)(panel + l) = interleaved(first + 2 * (j + l), second + 2 * (j + l), -has_two);
         for (; j < lines.length; j += LANES, panel += LANES)
-            *(Vector *)panel = interleaved(readable(first + 2 * j, 2 * LANES, lines.end, spares),
-                                           readable(second + 2 * j, 2 * LANES, lines.end, spares + 1), -has_two);
+            *(Vector *)panel = interleaved(readable_in(lines, first + 2 * j, 2 * LANES, spares),
+                                           readable_in(lines, second + 2 * j, 2 * LANES, spares + 1), -has_two);
     }
 }
 

@@ -11,8 +11,7 @@ typedef struct {
 } ConversionScratch;
 
 /* A whole vector is read wherever the operand has room for it, even if fewer lanes are wanted. At
-   the operand's `end` it is read from a copy, which zeros fill up. A seam, which may lie anywhere,
-   has room after its own end. */
+   the operand's `end` it is read from a copy, which zeros fill up. */
 typedef struct { char bytes[VECTOR_BYTES]; } Spare;
 
 OUT_OF_LINE const char *copy_last_bytes(const char *p, const char *end, Spare *spare) {
@@ -22,7 +21,7 @@ OUT_OF_LINE const char *copy_last_bytes(const char *p, const char *end, Spare *s
 }
 
 INLINE const char *readable(const char *p, i64 bytes, const char *end, Spare *spare) {
-    return __builtin_expect(p < end && end < p + bytes, 0) ? copy_last_bytes(p, end, spare) : p;
+    return __builtin_expect(p + bytes <= end, 1) ? p : copy_last_bytes(p, end, spare);
 }
 
 /* Points the band at its copy. */

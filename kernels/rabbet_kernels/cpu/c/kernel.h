@@ -36,6 +36,7 @@ typedef int Kernel(char *const *operands, const i64 *args, i64 task, void *scrat
 #define LANES ((int)(VECTOR_BYTES / sizeof(T)))
 #define T_IS_FLOAT __builtin_types_compatible_p(T, float)
 #define SCRATCH_BYTES (1 << 20)
+#define CACHE_LINE 64
 #ifndef VECTOR_REGISTERS /* An exported model may have fewer, since it keeps its panels' width. */
 #define VECTOR_REGISTERS (8 * TILE_VECTORS)
 #endif

@@ -33,7 +33,7 @@ INLINE void widen_lines(const int format, Destination to, Lines lines) {
         for (; j + TILE_COLUMNS <= lines.length; j += TILE_COLUMNS, panel += to.panel_stride)
             UNROLL for (int v = 0; v < TILE_VECTORS; v++) ((Vector *)panel)[v] = load_floats(line, j + v * LANES, format);
         for (; j < lines.length; j += LANES, panel += LANES)
-            *(Vector *)panel = load_floats(readable(line + 2 * j, 2 * LANES, lines.end, &spare), 0, format);
+            *(Vector *)panel = load_floats(readable_in(lines, line + 2 * j, 2 * LANES, &spare), 0, format);
     }
 }
 
