@@ -2,7 +2,6 @@
 #pragma once
 #include "products.h"
 
-
 /* The same part of each line, in one item of the batch. Without groups, all lines share a scale of
    1 and a zero of 0. */
 typedef struct {
