@@ -323,7 +323,10 @@ PROBES = {
         lambda x, taps: [nn.depthwise_conv(x, taps[:n], padding="same") for n in (5, 31)],
         [(1, 701, 67), (31, 67, 1)],
     ),
-    "convolution along one axis": Probe(_wide_windows, [(2, 101, 67), (5, 67, 70)]),
+    "convolution along one axis": Probe(
+        lambda x, taps: [*_wide_windows(x, taps), *_wide_windows(x, taps[:3])],
+        [(2, 101, 67), (5, 67, 70)],
+    ),
     "gradients that are mostly zeros": Probe(
         _sparse_gradients, [(3, 5, 9, 37), (2, 3, 37, 37)], derivatives=0
     ),

@@ -27,7 +27,7 @@ def _sequence(dice):
     channels, filters = dice.pick(16, 19), dice.pick(16, 21, 128)
     shapes = [
         (dice.pick(1, 2), dice.pick(9, 30), channels),
-        (dice.randint(3, 5), channels, filters),
+        (dice.randint(3, 8), channels, filters),
     ]
     # With any zero, Winograd's way steps aside.
     return lambda x, k: nn.conv(x, rb.where(k == 0, 1, k), padding="same"), shapes

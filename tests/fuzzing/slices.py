@@ -37,6 +37,8 @@ def _layer(dice, weight):
         lambda x, old: nn.depthwise_conv(x, weight(3, 3, x.shape[-1], 1), **window),
         lambda x, old: nn.conv_transpose(x, weight(size, size, units, x.shape[-1]), **window),
         lambda x, old: x * (weight(x.shape[-1]) * 2 - 1) + weight(len(x), 1, 1, 1),
+        lambda x, old: rb.take(weight(9, units), x[..., 0].astype("int32") % 9, axis=0),
+        lambda x, old: rb.take(x, x[:, 0, 0, 0].astype("int32") % len(x), axis=0),
         *dice.choices(_APART, k=3),
         dice.choice(_MIXING),
     )

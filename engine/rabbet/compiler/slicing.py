@@ -4,6 +4,7 @@ The slices follow from the shapes alone, since their size can bear on the order 
 """
 
 import dataclasses
+import math
 from collections.abc import Collection, Iterator, Sequence
 
 from rabbet.compiler.epilogues import with_their_epilogues
@@ -20,6 +21,7 @@ _MIN_SLICES = 8
 _KEPT_PER_PASSING = 4  # The bytes that slices keep to themselves, for each that they take or give.
 # Each slice fetches a step's weights again, so they must be small, or far smaller than the slice.
 _SMALL_WEIGHTS, _BYTES_PER_WEIGHT = 128 << 10, 4
+_MANY_ROWS = 256  # Or a product must have so many to multiply them by.
 # The primitives whose first operand and result have a sample for each index of their first axis.
 _BY_SAMPLE = frozenset({"matmul", "conv", "conv_input_grad", "average_pool", "max_pool"})
 
@@ -70,15 +72,22 @@ def _is_by_sample(view: View, count: int) -> bool:
     return part * count == view.buffer.nbytes and 0 <= start <= part - nbytes
 
 
-def _weights(step: Step) -> Sequence[View]:
-    """The reads that have no axis for the samples."""
-    is_batched = isinstance(step, Call) and step.op == "matmul" and len(step.writes[0].shape) > 2
-    return step.reads[1:] if isinstance(step, Call) and not is_batched else ()
+def _is_weight(step: Step, position: int) -> bool:
+    """Whether that read has no axis for the samples."""
+    if not isinstance(step, Call):
+        return False
+    if step.op == "gather":
+        return position == 0
+    return position > 0 and not (step.op == "matmul" and len(step.writes[0].shape) > 2)
+
+
+def _weights(step: Step) -> list[View]:
+    return [view for i, view in enumerate(step.reads) if _is_weight(step, i)]
 
 
 def _by_sample(step: Step) -> Sequence[View]:
     """The other reads, and the writes."""
-    return *step.reads[: len(step.reads) - len(_weights(step))], *step.writes
+    return *(view for i, view in enumerate(step.reads) if not _is_weight(step, i)), *step.writes
 
 
 def _is_repeated(view: View) -> bool:
@@ -90,17 +99,27 @@ def _shared_reads(step: Step) -> list[View]:
     return [*_weights(step), *filter(_is_repeated, step.reads)]
 
 
+def _has_light_weights(step: Step, divided: Sequence[View], count: int) -> bool:
+    """Whether it costs little that each slice fetches them again."""
+    if isinstance(step, Call) and step.op == "gather":
+        return True  # It fetches only the rows that it finds.
+    if isinstance(step, Call) and math.prod(step.writes[0].shape[:-1]) >= _MANY_ROWS * count:
+        return True
+    weights = sum(view.buffer.nbytes for view in _shared_reads(step))
+    affordable = sum(view.buffer.nbytes for view in divided) // (count * _BYTES_PER_WEIGHT)
+    return weights <= max(affordable, _SMALL_WEIGHTS)
+
+
 def _can_slice(step: Step, count: int, device: Device) -> bool:
     if isinstance(step, Call):
         shapes = [view.shape for view in step.reads]
-        if step.op not in _BY_SAMPLE or not device.has_kernel(step.op, step.reads[0].dtype, shapes):
+        is_by_sample = step.op in _BY_SAMPLE or (step.op == "gather" and step.params["axis"] == 0)
+        if not (is_by_sample and device.has_kernel(step.op, step.reads[0].dtype, shapes)):
             return False
     elif not isinstance(step, Loop):
         return False
     divided = [view for view in _by_sample(step) if view in step.writes or not _is_repeated(view)]
-    weights = sum(view.buffer.nbytes for view in _shared_reads(step))
-    affordable = sum(view.buffer.nbytes for view in divided) // (count * _BYTES_PER_WEIGHT)
-    is_light = weights <= max(affordable, _SMALL_WEIGHTS)
+    is_light = _has_light_weights(step, divided, count)
     return is_light and all(_is_by_sample(view, count) for view in divided)
 
 
@@ -143,10 +162,9 @@ def _in_slices(steps: Sequence[Step], own: Collection[Buffer], count: int) -> Sl
         return view.narrow(0, 0, view.shape[0] // count)._replace(buffer=buffer)
 
     def for_one_slice(step: Step) -> Step:
-        views, split = tuple(map(narrowed, _by_sample(step))), -len(step.writes)
-        part = dataclasses.replace(
-            step, reads=(*views[:split], *_weights(step)), writes=views[split:]
-        )
+        reads = (x if _is_weight(step, i) else narrowed(x) for i, x in enumerate(step.reads))
+        writes = map(narrowed, step.writes)
+        part = dataclasses.replace(step, reads=tuple(reads), writes=tuple(writes))
         if isinstance(part, Loop):
             part.shape = part.writes[0].shape
         if isinstance(part, Epilogue):

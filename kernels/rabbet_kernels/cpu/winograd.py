@@ -18,8 +18,9 @@ _MAX_CHANNELS_TO_CONVOLVE = 512
 _MAX_CHANNELS_TO_CORRELATE = 256  # Past this, blocks are too short to repay loading their sums.
 _MIN_TILES = 96  # Fewer do not repay transforming the kernel.
 _MIN_TILES_IF_PREPARED = 16  # Fewer do not repay reading 16 planes of weights in place of 9.
+MAX_BLOCK_TILES = 48
 # Up to so many channels, so many tiles a block. Its 16 planes should stay in the L2 cache.
-_BLOCKS = ((64, 48), (256, 28), (512, 18))
+_BLOCKS = ((64, MAX_BLOCK_TILES), (256, 28), (512, 18))
 _PLANES = 16
 _TASKS_PER_THREAD, _TASK_PRODUCTS = 8, 1 << 17
 _MAX_PARTS, _MAX_PARTIAL_ELEMENTS, _COLUMNS_PER_TASK = 16, 1 << 19, 64
@@ -73,7 +74,7 @@ LIBRARY = Library(
         "winograd_correlate": WinogradCorrelateArgs,
         "winograd_restore_kernel": WinogradCorrelateArgs,
     },
-    {"TILE_ROWS": TILE_ROWS, "MAX_CHANNELS": _CHANNELS[-1], "MAX_BLOCK_TILES": _BLOCKS[0][1]},
+    {"TILE_ROWS": TILE_ROWS, "MAX_CHANNELS": _CHANNELS[-1], "MAX_BLOCK_TILES": MAX_BLOCK_TILES},
     ("float32", *HALVES),
 )
 

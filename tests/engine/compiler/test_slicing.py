@@ -52,3 +52,15 @@ def test_no_slice_spans_a_step_that_mixes_the_samples(mix, monkeypatch):
 
 def test_a_batch_that_fits_the_cache_stays_whole(monkeypatch):
     assert slices_of(run(monkeypatch, 2, normal(16, 100, 8))[1]) == []
+
+
+@pytest.mark.parametrize(("length", "slices"), [(300, [16]), (200, [])])
+def test_a_lookup_and_large_weights_are_sliced_if_each_slice_has_many_rows(length, slices):
+    table, kernel = normal(500, 128), normal(128, 512)
+    variables = rabbet.Variable(table), rabbet.Variable(kernel)
+    ids = np.random.default_rng(0).integers(0, 500, (16, length), "int32")
+    compiled = rabbet.jit(
+        lambda ids: (rabbet.take(variables[0], ids, axis=0) @ variables[1]).max(1), executor="c"
+    )
+    assert_close(compiled(ids), (table[ids].astype("float64") @ kernel).max(1), any_dtype=True)
+    assert slices_of(compile_graph(compiled.graph(ids), 2, 0, CpuDevice())) == slices

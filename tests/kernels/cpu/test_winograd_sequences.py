@@ -7,6 +7,17 @@ import rabbet
 from fuzzing.harness import counting_launches
 from helpers import normal, run_python
 from rabbet import nn
+from rabbet_kernels.cpu import winograd_sequences
+from rabbet_kernels.cpu.winograd_sequences import _Form
+
+
+@pytest.fixture(params=[2, 3, 4, 5, 7])
+def any_tile(request, monkeypatch):
+    def form_for(kernel, y):
+        tile = min(request.param, kernel[0])
+        return _Form.in_twos(kernel[0]) if tile == 2 else _Form.in_pairs(kernel[0], tile)
+
+    monkeypatch.setattr(winograd_sequences, "_form_for", form_for)
 
 
 def compiled(x, kernel, dy, pads):
@@ -44,7 +55,6 @@ def assert_as_good_as_direct(arrays, pads):
         assert (abs(got[finite] - want[finite]) <= 3e-6 * bound[finite]).all()
 
 
-@pytest.mark.parametrize("value", [1, -9999, 1e20, -np.inf, np.nan])
 @pytest.mark.parametrize(
     ("shape", "taps", "filters", "pads"),
     [
@@ -52,18 +62,43 @@ def assert_as_good_as_direct(arrays, pads):
         ((9, 25, 64), 3, 64, (1, 1)),
         ((2, 100, 70), 4, 144, (3, 0)),
         ((1, 203, 64), 7, 65, (9, 8)),
-        ((2, 99, 853), 3, 70, (1, 1)),
+        ((2, 99, 1365), 3, 70, (1, 1)),
+        ((30, 8, 585), 7, 64, (3, 3)),
+        ((30, 9, 64), 64, 64, (32, 31)),
         ((2, 99, 64), 40, 64, (20, 19)),
     ],
 )
-def test_an_extreme_value_spoils_only_the_sums_that_hold_it(shape, taps, filters, pads, value):
+def test_an_extreme_value_spoils_only_the_sums_that_hold_it(shape, taps, filters, pads, any_tile):
     x, kernel, dy = operands(shape, taps, filters, pads)
-    x[0, 0, 0] = x[-1, -1, -1] = dy[0, 11, 5] = value
-    assert_as_good_as_direct([x, kernel, dy], pads)
+    for value in (1, -9999, 1e20, -np.inf, np.nan):
+        x[0, 0, 0] = x[-1, -1, -1] = dy[0, 6, 5] = value
+        assert_as_good_as_direct([x, kernel, dy], pads)
 
 
-@pytest.mark.parametrize("taps", [3, 4, 5])
-def test_a_causal_convolution_sees_nothing_of_the_future(taps):
+@pytest.mark.parametrize("offset", [0, 5])
+def test_it_rounds_no_more_than_a_direct_sum(offset, any_tile):
+    x, (_, kernel, dy) = normal(4, 99, 128) + offset, operands((4, 99, 128), 7, 64, pads := (0, 0))
+    want = direct(x, kernel, dy, pads)[0]
+    # Rabbet's direct sum errs by 2.7e-7 here, and OpenBLAS's by 3.1e-7.
+    assert np.std(compiled(x, kernel, dy, pads)[0] - want) < 3e-7 * np.std(want)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "y", "tile"),
+    [
+        ((3, 128, 128), (8, 300, 128), 2),
+        ((5, 128, 128), (8, 300, 128), 5),
+        ((7, 128, 128), (8, 300, 128), 7),
+        ((7, 128, 128), (1, 40, 128), 2),
+        ((7, 512, 512), (8, 300, 512), 2),
+    ],
+)
+def test_a_long_tile_is_chosen_where_it_repays_its_weights(kernel, y, tile):
+    assert winograd_sequences._form_for(kernel, y).tile == tile
+
+
+@pytest.mark.parametrize("taps", [3, 4, 5, 8])
+def test_a_causal_convolution_sees_nothing_of_the_future(taps, any_tile):
     x, kernel, dy = operands((4, 61, 64), taps, 64, pads := (taps - 1, 0))
     before = compiled(x, kernel, dy, pads)[0]
     for time in (31, 30):
@@ -72,7 +107,7 @@ def test_a_causal_convolution_sees_nothing_of_the_future(taps):
 
 
 @pytest.mark.parametrize("tap", range(5))
-def test_nothing_passes_through_a_tap_of_zero(tap):
+def test_nothing_passes_through_a_tap_of_zero(tap, any_tile):
     x, kernel, dy = operands((4, 61, 64), 5, 131, pads := (0, 0))
     kernel[tap, :, 70] = 0
     assert_as_good_as_direct([x, kernel, dy], pads)

@@ -182,6 +182,7 @@ typedef struct {
     int accumulate;
     Lookahead ahead; /* If any. The step is that of each row. */
     i64 stored_stride; /* If b is transformed weights: from one stored panel to the next. */
+    T *opposite; /* If any: the product is also taken from this, which is laid out like c. */
 } PlaneProduct;
 
 INLINE int is_split(const PlaneProduct *p) { return SPLITS_PANELS && p->stored_stride; }
@@ -192,39 +193,47 @@ INLINE Lookahead spread_over(i64 rows, const T *weights, i64 width) {
     return (Lookahead){(const char *)weights, (width * sizeof(T) - 1) / rows + 1};
 }
 
-INLINE int multiply_plane_rows(const PlaneProduct *p, i64 first, const int rows, const int vectors,
-                               const i64 row_stride) {
+INLINE int multiply_plane_rows(const PlaneProduct *p, Offsets a_rows, i64 first, const int rows, const int vectors) {
     TileSums sums;
     const Lookahead ahead = {(p->ahead.at ?: (const char *)p->b) + first * p->ahead.step * p->depth, rows * p->ahead.step};
-    multiply_tile(sums, rows, vectors, p->depth, p->a + first * row_stride, strided(row_stride), strided(p->depth_stride),
-                  p->b, width_of_b(p), is_split(p) ? p->stored_stride : LANES, SPLITS_PANELS && vectors > 1 ? vectors : vectors / 2, ahead, 0);
-    store_tile(sums, rows, vectors, rows, 0, p->c + first * p->width, strided(p->width), p->accumulate);
+    multiply_tile(sums, rows, vectors, p->depth, p->a + first * a_rows.stride, a_rows.is_listed ? listed(a_rows.list + first) : a_rows,
+                  strided(p->depth_stride), p->b, width_of_b(p), is_split(p) ? p->stored_stride : LANES,
+                  SPLITS_PANELS && vectors > 1 ? vectors : vectors / 2, ahead, 0);
+    T *opposite = p->opposite;
+    const i64 width = p->width;
+    if (opposite)
+        UNROLL for (int i = 0; i < rows; i++)
+            UNROLL for (int v = 0; v < vectors; v++) AT(opposite + (first + i) * width + v * LANES) -= sums[i][v];
+    store_tile(sums, rows, vectors, rows, 0, p->c + first * width, strided(width), p->accumulate);
     return rows;
 }
 
 /* Takes 4, 5 or 6 of the rows that are left, so that the last tile seldom has any to spare. */
-INLINE int multiply_some_rows(const PlaneProduct *p, i64 first, i64 left, const int vectors) {
-    if (left <= 4 || left == 7 || left == 8) return multiply_plane_rows(p, first, 4, vectors, p->row_stride);
-    if (left == 5 || left == 9 || left == 10 || left == 13) return multiply_plane_rows(p, first, 5, vectors, p->row_stride);
-    return multiply_plane_rows(p, first, TILE_ROWS, vectors, p->row_stride);
+INLINE int multiply_some_rows(const PlaneProduct *p, Offsets a_rows, i64 first, i64 left, const int vectors) {
+    if (left <= 4 || left == 7 || left == 8) return multiply_plane_rows(p, a_rows, first, 4, vectors);
+    if (left == 5 || left == 9 || left == 10 || left == 13) return multiply_plane_rows(p, a_rows, first, 5, vectors);
+    return multiply_plane_rows(p, a_rows, first, TILE_ROWS, vectors);
 }
 
 /* Rows are rounded up to a tile of the microkernel, and vectors to a power of two. Both have room,
    except in split panels. */
-OUT_OF_LINE void multiply_plane(const PlaneProduct *p, i64 rows, int vectors) {
-    const i64 stride = p->row_stride;
+INLINE void multiply_rows_at(const PlaneProduct *p, Offsets a_rows, i64 rows, int vectors) {
     for (i64 i = 0; i < rows;) {
         /* With one vector, each product loads an element of a. From a constant offset, AVX-512
            does both in one instruction. */
         const int is_tall = LANES == MAX_TILE_ROWS && vectors == 1 && rows - i >= MAX_TILE_ROWS;
-        if (is_tall && stride == 1) i += multiply_plane_rows(p, i, MAX_TILE_ROWS, 1, 1);
-        else if (is_tall && stride == LANES) i += multiply_plane_rows(p, i, MAX_TILE_ROWS, 1, LANES);
-        else if (vectors == 1 && rows - i > TILE_ROWS) i += multiply_plane_rows(p, i, 2 * TILE_ROWS, 1, stride);
-        else if (vectors == 1) i += multiply_plane_rows(p, i, TILE_ROWS, 1, stride);
-        else if (vectors == 2 || TILE_VECTORS == 2) i += multiply_some_rows(p, i, rows - i, 2);
-        else if (vectors == 3 && SPLITS_PANELS) i += multiply_some_rows(p, i, rows - i, TILE_VECTORS - 1);
-        else i += multiply_some_rows(p, i, rows - i, TILE_VECTORS);
+        if (is_tall && a_rows.stride == 1) i += multiply_plane_rows(p, strided(1), i, MAX_TILE_ROWS, 1);
+        else if (is_tall && a_rows.stride == LANES) i += multiply_plane_rows(p, strided(LANES), i, MAX_TILE_ROWS, 1);
+        else if (vectors == 1 && rows - i > TILE_ROWS) i += multiply_plane_rows(p, a_rows, i, 2 * TILE_ROWS, 1);
+        else if (vectors == 1) i += multiply_plane_rows(p, a_rows, i, TILE_ROWS, 1);
+        else if (vectors == 2 || TILE_VECTORS == 2) i += multiply_some_rows(p, a_rows, i, rows - i, 2);
+        else if (vectors == 3 && SPLITS_PANELS) i += multiply_some_rows(p, a_rows, i, rows - i, TILE_VECTORS - 1);
+        else i += multiply_some_rows(p, a_rows, i, rows - i, TILE_VECTORS);
     }
+}
+
+OUT_OF_LINE void multiply_plane(const PlaneProduct *p, i64 rows, int vectors) {
+    multiply_rows_at(p, strided(p->row_stride), rows, vectors);
 }
 
 /* The pairs of an input and an output pixel that a tap joins, in the `chosen` tiles of a block.
