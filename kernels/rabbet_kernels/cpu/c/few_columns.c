@@ -13,9 +13,12 @@ INLINE Vector load_masked(const T *from, LaneMask keep) { return (Vector)((LaneM
 
 INLINE void add_dots(DotSums sums, const int rows, const int columns, const T **a, i64 k, const T *b,
                      i64 depth, LaneMask keep) {
-    UNROLL for (int i = 0; i < rows; i++)
-        UNROLL for (int j = 0; j < columns; j++)
-            sums[i][j] += load_masked(a[i] + k, keep) * load_masked(b + j * depth, keep);
+    Vector weights[MAX_FEW_COLUMNS];
+    UNROLL for (int j = 0; j < columns; j++) weights[j] = in_register(load_masked(b + j * depth, keep));
+    UNROLL for (int i = 0; i < rows; i++) {
+        const Vector inputs = in_register(load_masked(a[i] + k, keep));
+        UNROLL for (int j = 0; j < columns; j++) sums[i][j] += inputs * weights[j];
+    }
 }
 
 INLINE void dot_rows(const FewColumnsArgs *args, FewColumnsTask t, LaneMask tail, const int columns) {

@@ -47,9 +47,13 @@ INLINE void multiply_vectors(TileSums sums, const int rows, const int first, con
     UNROLL for (int f = 1; f < fetches; f++)                                                        \
         __builtin_prefetch(ahead.at + (SPLITS_PANELS ? f * vector_stride * (i64)sizeof(T) : ahead.step / 2), 0, 2); \
     ahead.at += ahead.step;                                                                         \
+    Vector read[MAX_TILE_VECTORS];                                                                  \
+    UNROLL for (int v = first; v < vectors; v++) {                                                  \
+        read[v] = *(const Vector *)(b + v * vector_stride);                                         \
+        if (rows > 1) read[v] = in_register(read[v]);                                               \
+    }                                                                                               \
     UNROLL for (int i = 0; i < rows; i++)                                                           \
-        UNROLL for (int v = first; v < vectors; v++)                                                \
-            sums[i][v] = MULTIPLY_ADD(sums[i][v], a_element, *(const Vector *)(b + v * vector_stride)); \
+        UNROLL for (int v = first; v < vectors; v++) sums[i][v] = MULTIPLY_ADD(sums[i][v], a_element, read[v]);\
 } while (0)
     if (a_depths.is_listed) {
         _Pragma("GCC unroll 2")
