@@ -4,6 +4,7 @@
 typedef struct {
     float peaks[QUERY_BLOCK], totals[QUERY_BLOCK];
     float *queries, *sums; /* Transposed. */
+    Reach reach;
     int is_pending, may_skip, has_skipped, has_sums;
 } __attribute__((aligned(VECTOR_BYTES))) QueryBlock;
 
@@ -11,9 +12,9 @@ typedef struct {
 INLINE void exponentiate(QueryBlock *block, const Patch *patch, float *scores, float *kept) {
     EACH_QUERY_VECTOR(v, patch) {
         const float32_v before = CELL(block->peaks, 0, v);
-        float32_v peak = before, other = before, total = {0};
-        for (i64 j = patch->low, last = patch->high - 1; j <= last; j += 2)
-            peak = at_least(peak, CELL(scores, j, v)), other = at_least(other, CELL(scores, least(j + 1, last), v));
+        float32_v peak = before, other = at_least(before, CELL(scores, patch->high - 1, v)), total = {0};
+        for (i64 j = patch->low, last = patch->high - 1; j < last; j += 2)
+            peak = at_least(peak, CELL(scores, j, v)), other = at_least(other, CELL(scores, j + 1, v));
         CELL(block->peaks, 0, v) = peak = at_least(peak, other);
         peak = select(float32, peak == FLOAT(-INFINITE), FLOAT(0), peak); /* A later tile may be finite. */
         _Pragma("GCC unroll 4")
@@ -56,8 +57,8 @@ OUT_OF_LINE void attend(Head *head, i64 first, i64 end, float *scratch) {
         block->queries = take_floats(&scratch, padded(depth) * QUERY_BLOCK);
         block->sums = take_floats(&scratch, padded(width) * QUERY_BLOCK);
         read_transposed(block->queries, rows_from(head->rows[OF_QUERY], query), queries, depth, as_float(args->scale));
-        block->is_pending = block->may_skip = 1;
-        for (i64 i = query; i < query + queries && head->rows[OF_STOP].first; i++) block->may_skip &= bound(head, OF_STOP, i, 0) > 0;
+        block->reach = find_reach(head, query, queries);
+        block->is_pending = 1, block->may_skip = block->reach.end_of_all > 0;
     }
     for (int is_pending = 1; is_pending;) {
         EACH_PENDING(block, patch.query) {
@@ -73,7 +74,7 @@ OUT_OF_LINE void attend(Head *head, i64 first, i64 end, float *scratch) {
             int has_keys = 0;
             EACH_PENDING(block, patch.query) {
                 patch.queries = least(QUERY_BLOCK, end - patch.query);
-                const int has_work = find_seen(head, &patch, block->may_skip && is_finite);
+                const int has_work = find_seen(head, &patch, &block->reach, block->may_skip && is_finite);
                 block->has_skipped |= !has_work || patch.high - patch.low < patch.keys;
                 if (!has_work) continue;
                 if (!has_keys++) {

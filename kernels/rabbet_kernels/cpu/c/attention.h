@@ -99,19 +99,35 @@ OUT_OF_LINE int read_tile(float *to, const Head *head, int which, i64 key, i64 c
     return read_rows(to, rows_from(head->rows[which], key), rows, columns, 1);
 }
 
+/* The keys within the bounds of all queries of a block, and a range that holds those of any. */
+typedef struct { i64 first_of_all, end_of_all, first_of_any, end_of_any; } Reach;
+
+OUT_OF_LINE Reach find_reach(const Head *head, i64 first, i64 count) {
+    const i64 keys = head->args->keys;
+    Reach reach = {0, keys, keys, 0};
+    for (i64 query = first; query < first + count; query++) {
+        const i64 start = bound(head, OF_START, query, 0), stop = bound(head, OF_STOP, query, keys);
+        reach = (Reach){greatest(reach.first_of_all, start), least(reach.end_of_all, stop),
+                        least(reach.first_of_any, start), greatest(reach.end_of_any, stop)};
+    }
+    return reach;
+}
+
+INLINE KeySet keys_between(const Patch *patch, i64 first, i64 end) { return keys_below(end - patch->key) & ~keys_below(first - patch->key); }
+
 /* Finds the keys that each query sees. Returns whether any needs work. */
-OUT_OF_LINE int find_seen(const Head *head, Patch *patch, int may_skip) {
+OUT_OF_LINE int find_seen(const Head *head, Patch *patch, const Reach *reach, int may_skip) {
     const HeadRows *rows = head->rows;
     const KeySet whole = keys_below(patch->keys);
     const KeySet shared = rows[OF_KEY_MASK].first ? true_keys(rows[OF_KEY_MASK], 0, patch) : whole;
     const KeySet forced = rows[OF_FORCED].first ? true_keys(rows[OF_FORCED], 0, patch) : 0;
     KeySet by_any = whole, by_all = whole;
-    if (shared != whole || rows[OF_START].first || rows[OF_STOP].first || rows[OF_MASK].first) {
+    if (may_skip && !forced && !(shared & keys_between(patch, reach->first_of_any, reach->end_of_any))) return 0;
+    if ((shared & keys_between(patch, reach->first_of_all, reach->end_of_all)) != whole || rows[OF_MASK].first) {
         by_any = 0;
         for (i64 i = 0; i < patch->queries; i++) {
             const i64 query = patch->query + i;
-            KeySet set = shared & keys_below(bound(head, OF_STOP, query, head->args->keys) - patch->key);
-            set &= ~keys_below(bound(head, OF_START, query, 0) - patch->key);
+            KeySet set = shared & keys_between(patch, bound(head, OF_START, query, 0), bound(head, OF_STOP, query, head->args->keys));
             if (set && rows[OF_MASK].first) set &= true_keys(rows[OF_MASK], query, patch);
             set |= forced;
             set_keys(&patch->seen, i, set), by_any |= set, by_all &= set;

@@ -72,12 +72,13 @@ INLINE int sweep_keys(const Head *head, Query *queries, float *scratch, int may_
     for (Query *query = queries; query < queries + args->queries; query++)
         query->peak = -INFINITE, query->total = 0, fill_floats(query->sums, width, 0);
     int has_skipped = 0;
+    const Reach reach = find_reach(head, 0, args->queries);
     Patch patch;
     for (patch.query = patch.key = 0, patch.queries = args->queries; patch.key < args->keys; patch.key += tile) {
         patch.keys = least(tile, args->keys - patch.key);
         const i64 read = least(padded(filled_keys(head, patch.key, patch.keys)), patch.keys);
         const int is_finite = !read || read_tile(values, head, OF_VALUE, patch.key, read);
-        const int has_work = find_seen(head, &patch, may_skip && is_finite);
+        const int has_work = find_seen(head, &patch, &reach, may_skip && is_finite);
         has_skipped |= !has_work || patch.high - patch.low < patch.keys;
         if (!has_work) continue;
         if (patch.high > read) read_tile(values, head, OF_VALUE, patch.key, patch.high);

@@ -7,6 +7,7 @@ typedef struct {
     float means[QUERY_BLOCK]; /* Of the weights' gradients, under the weights. */
     float *queries, *upstream, *query_grad; /* Transposed. */
     float *query_rows, *upstream_rows;
+    Reach reach;
     int may_skip, has_sums;
 } __attribute__((aligned(VECTOR_BYTES))) GradientBlock;
 
@@ -51,7 +52,7 @@ OUT_OF_LINE void find_means(const Head *head, const GradientTiles *tiles, Gradie
     fill_floats(block->means, QUERY_BLOCK, 0);
     for (patch->key = 0; patch->key < head->args->keys; patch->key += head->args->tile) {
         patch->keys = least(head->args->tile, head->args->keys - patch->key);
-        start_tile(head, tiles, patch), find_seen(head, patch, 0), start_patch(head, tiles, block, patch);
+        start_tile(head, tiles, patch), find_seen(head, patch, &block->reach, 0), start_patch(head, tiles, block, patch);
         EACH_QUERY_VECTOR(v, patch) EACH_KEY(j, patch)
             CELL(block->means, 0, v) += CELL(tiles->grads, j, v) *
                 weight(CELL(tiles->weights, j, v), CELL(block->peaks, 0, v), CELL(block->inverses, 0, v));
@@ -64,10 +65,10 @@ INLINE void start_block(const Head *head, const GradientTiles *tiles, GradientBl
     const HeadRows queries = rows_from(head->rows[OF_QUERY], patch->query), upstream = rows_from(head->rows[OF_UPSTREAM], patch->query);
     block->queries = take_floats(scratch, padded(depth) * QUERY_BLOCK), block->query_rows = take_floats(scratch, padded(depth) * QUERY_BLOCK);
     block->upstream = take_floats(scratch, padded(width) * QUERY_BLOCK), block->upstream_rows = take_floats(scratch, padded(width) * QUERY_BLOCK);
-    block->query_grad = take_floats(scratch, padded(depth > width ? depth : width) * QUERY_BLOCK);
+    block->query_grad = take_floats(scratch, padded(greatest(depth, width)) * QUERY_BLOCK);
     block->may_skip = read_rows(block->query_rows, queries, count, depth, as_float(args->scale)) &
                       read_rows(block->upstream_rows, upstream, count, width, 1) & !head->rows[OF_SCORE_GRAD].first;
-    block->has_sums = 0;
+    block->has_sums = 0, block->reach = find_reach(head, patch->query, count);
     read_transposed(block->queries, queries, count, depth, as_float(args->scale));
     read_transposed(block->upstream, upstream, count, width, 1);
     for (i64 i = 0; i < vectors_over(count) * LANES; i++) {
@@ -134,7 +135,7 @@ OUT_OF_LINE void pull_back(Head *head, i64 first, i64 end, float *scratch) {
         const int is_finite = head->is_finite || start_tile(head, &tiles, &patch);
         are_all_finite &= is_finite;
         EACH_GRADIENT_BLOCK(block, patch) {
-            if (!find_seen(head, &patch, block->may_skip && is_finite)) continue;
+            if (!find_seen(head, &patch, &block->reach, block->may_skip && is_finite)) continue;
             if (!is_started++) start_tile(head, &tiles, &patch);
             add_patch(head, &tiles, block, &patch);
         }

@@ -59,4 +59,5 @@ ASSEMBLE_AS("vmovdqa32", "vmovdqu32") ASSEMBLE_AS("vmovdqa64", "vmovdqu64")
 #endif
 
 INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 greatest(i64 a, i64 b) { return a > b ? a : b; }
 INLINE i64 clamp(i64 x, i64 size) { return x < 0 ? 0 : least(x, size - 1); }
