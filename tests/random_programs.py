@@ -162,6 +162,10 @@ class _Worker:
             outcomes[0] = Outcome(*programs[0], failure=f"{crash} No seed of its batch does alone.")
         return outcomes
 
+    def stop(self):
+        if self._pool:
+            self._pool.shutdown()
+
 
 def _outcomes(programs, jobs):
     """Batch by batch, in order."""
@@ -178,6 +182,8 @@ def _outcomes(programs, jobs):
 
     with ThreadPoolExecutor(jobs) as threads:
         yield from threads.map(run, range(0, len(programs), _BATCH))
+    for _ in range(jobs):
+        idle.get().stop()
 
 
 def _report(outcomes):

@@ -10,6 +10,7 @@ from rabbet_kernels.common.structs import Struct
 from rabbet_kernels.cpu import stages
 from rabbet_kernels.cpu.launch import Launch, Partition, Tasks, divide_evenly
 from rabbet_kernels.cpu.products import (
+    ROW_VECTORS,
     TILE_ROWS,
     ProductIndex,
     in_parts,
@@ -27,7 +28,6 @@ _DEPTH_BLOCK, MAX_DEPTH_BLOCK = 256, 384
 _MAX_PACKED = 1 << 16  # Elements of b in a thread's scratch.
 _MAX_ROW_BLOCK = 128 * TILE_ROWS
 _MAX_BAND_TILES = 8
-_STRIP_VECTORS = 8  # What one row takes of b at a time.
 _RUN_BYTES = 256  # One row waits for b, which leaves the L2 cache sooner in runs of this length.
 _MAX_STRETCH = 64  # The depth of a strip, for which zeros.h takes a row.
 _MAX_UNPACKED_DEPTH, _MAX_UNPACKED_PANELS = 64, 2  # Of a transposed a.
@@ -108,7 +108,7 @@ def _panel_width(target: Target, product: Product) -> int:
 
 def _width_packed_ahead(target: Target, product: Product) -> int:
     if product.rows == 1 and not target.shared_panel_bytes:
-        nbytes = min(_STRIP_VECTORS * target.vector_bytes, _RUN_BYTES)
+        nbytes = min(ROW_VECTORS * target.vector_bytes, _RUN_BYTES)
     else:
         nbytes = target.panel_bytes
     return nbytes // ITEMSIZE[product.accumulator]
@@ -185,7 +185,7 @@ def _blocks(
         most_panels,
         threads,
         rows_for_b=_ROWS_TO_PACK_B if packs_b else _ROWS_TO_FETCH_B,
-        strip=_STRIP_VECTORS * _lanes(target, product) if product.accumulator == "float32" else 0,
+        strip=ROW_VECTORS * _lanes(target, product) if product.accumulator == "float32" else 0,
     )
 
 
@@ -277,7 +277,7 @@ def contract_args(
     )
     # A copy of a's band may take half of the L1 cache.
     row_bytes = itemsize * max(block_columns, panel_depth // 2 * conversion.copies_a)
-    fills_cache = _MAX_STRETCH * _STRIP_VECTORS * target.vector_bytes >= target.l1_bytes
+    fills_cache = _MAX_STRETCH * ROW_VECTORS * target.vector_bytes >= target.l1_bytes
     is_interleaved = product.batch_rank == 1 and 0 < a.strides[0] < max(a.strides)
     return ContractArgs(
         batch=index_over(product.batch_axes()),

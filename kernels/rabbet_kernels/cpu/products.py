@@ -14,6 +14,7 @@ from rabbet_kernels.ir.plan import Step
 
 PRODUCT_DTYPES = "float32", "float64", "int32"
 TILE_ROWS = 6  # Of the microkernel.
+ROW_VECTORS = 8  # A tile of one row needs so many, or its sums would wait for each other.
 
 
 class ProductIndex(Struct):

@@ -6,6 +6,7 @@ import numpy as np
 
 from rabbet_kernels.cpu.launch import Kernel
 from rabbet_kernels.cpu.library import Library, library_source
+from rabbet_kernels.cpu.products import ROW_VECTORS
 from rabbet_kernels.cpu.target import Target
 from rabbet_kernels.ir.memory import View
 from rabbet_kernels.ir.plan import Epilogue
@@ -22,7 +23,11 @@ _STAGES = {
     "LAST_RECTIFIER": ("rectify", _FIXED),
 }
 _WORDS = *_STAGES, "RESULT_POSITION", "ROW_STRIDE"
-CONSTANTS = {"STAGE_COUNT": len(_STAGES), **{name: i for i, name in enumerate(_WORDS)}}
+CONSTANTS = {
+    "STAGE_COUNT": len(_STAGES),
+    "ROW_VECTORS": ROW_VECTORS,
+    **{name: i for i, name in enumerate(_WORDS)},
+}
 LIBRARY = Library(("stages.c",), {}, CONSTANTS, contracts=False)
 _COMMUTATIVE = "add", "multiply"
 

@@ -6,7 +6,6 @@
 
 #define MAX_TILE_ROWS 16 /* A tile that is one vector wide may have more than TILE_ROWS. */
 #define MAX_TILE_VECTORS 12 /* And one that is one row high, more than TILE_VECTORS. */
-#define ROW_VECTORS 8 /* That one needs so many, or its sums would wait for each other. */
 #define TILE_COLUMNS (TILE_VECTORS * LANES)
 /* Whether prepared weights lie in panels of one vector, so that a tile reads several of those. */
 #define SPLITS_PANELS (PANEL_BYTES < TILE_VECTORS * VECTOR_BYTES)

@@ -4,7 +4,7 @@
 #include "halves.h"
 #include "winograd.h"
 
-#define ROWS_AHEAD 128 /* Of the weights that are being fetched. */
+#define WEIGHT_ROWS_AHEAD 128 /* Where they are being fetched. */
 
 typedef i64 RowStarts[MAX_BLOCK_TILES + 2 * TILE_ROWS]; /* Rows that overhang start at 0. */
 
@@ -56,7 +56,7 @@ OUT_OF_LINE void multiply_factors(const TileBlock *block, TapPanel panel, Factor
     const i64 is_in_twos = block->args->tile == 2, stretch = is_in_twos ? 128 : 64;
     for (i64 left = f.matrices * channels; left; p.a += p.depth, p.b += p.depth * width, p.accumulate = 1) {
         p.depth = left < stretch * 3 / 2 ? left : stretch, left -= p.depth;
-        const T *ahead = p.b + ROWS_AHEAD * width;
+        const T *ahead = p.b + WEIGHT_ROWS_AHEAD * width;
         /* F(2, 3) has no use for the next panel's own taps. */
         if (is_in_twos && ahead >= panel.weights + stored_plane(s)) ahead += block->args->taps * channels * width;
         p.ahead = spread_over(block->tiles, ahead, width);
