@@ -14,6 +14,8 @@
 #define MAX_THREADS 256
 /* Long enough to stay awake while Python fetches the next batch. */
 #define SPIN_NANOSECONDS 300000
+/* So many times as long while a plan runs on one thread, as an RNN on one sample does. */
+#define SPELLS_WITHIN_A_PLAN 10
 
 typedef struct {
     Kernel *kernel;
@@ -82,10 +84,12 @@ static int take_tasks(Share *share, void *scratch) {
 /* After a wake-up it spins again, since the caller may have taken its tasks meanwhile. */
 static void await_tasks(Share *share) {
     for (;;) {
-        const i64 deadline = nanoseconds() + SPIN_NANOSECONDS;
-        for (unsigned spins = 1; spins % 64 || nanoseconds() < deadline; spins++) {
-            if (has_tasks(share->untaken)) return;
-            spin(spins);
+        for (int spell = 0; spell < (pool.callers ? SPELLS_WITHIN_A_PLAN : 1); spell++) {
+            const i64 deadline = nanoseconds() + SPIN_NANOSECONDS;
+            for (unsigned spins = 1; spins % 64 || nanoseconds() < deadline; spins++) {
+                if (has_tasks(share->untaken)) return;
+                spin(spins);
+            }
         }
         enter(&pool.sleepers);
         share->is_asleep = 1;
