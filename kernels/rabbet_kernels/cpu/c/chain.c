@@ -64,7 +64,7 @@ static void make_lines(const ChainArgs *args, char *const *operands, Block *prod
                        T *to, ChainScratch *s) {
     const i64 height = args->height.sources, width = args->width.sources;
     const i64 line = args->line, left = args->width.low * args->pixel, right = left + width * args->pixel;
-    const i64 start = first < 0 ? 0 : first, lines = least(end, height) - start;
+    const i64 start = greatest(first, 0), lines = least(end, height) - start;
     T *at = to;
     for (i64 y = first; y < end; y++, at += line) {
         if (y >= 0 && y < height) clear(at, at + left), clear(at + right, at + line);

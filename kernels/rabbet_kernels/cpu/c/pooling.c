@@ -19,7 +19,7 @@ typedef struct { i64 planes, lines, pixels, plane, line, pixel; } PoolBox;
 typedef struct { i64 first, count; } Cells;
 
 INLINE Cells cells(const Span *span, i64 output) {
-    const i64 start = output * span->stride - span->low, first = start < 0 ? 0 : start;
+    const i64 start = output * span->stride - span->low, first = greatest(start, 0);
     return (Cells){first, least(start + span->size, span->input) - first};
 }
 

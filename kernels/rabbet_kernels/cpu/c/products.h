@@ -50,7 +50,7 @@ INLINE void list_rectangle(Rectangle r, i64 start, i64 first, i64 count, i64 *of
     start += image * r.image_stride;
     for (i64 corner = image * r.image_pixels + r.first - first; corner < count; corner += r.image_pixels, start += r.image_stride)
         for (i64 y = corner < 0 ? -corner / r.line_pixels : 0, at; y < r.lines && (at = corner + y * r.line_pixels) < count; y++) {
-            const i64 from = at < 0 ? 0 : at, length = least(at + r.length, count) - from;
+            const i64 from = greatest(at, 0), length = least(at + r.length, count) - from;
             count_up(offsets + from, length, start + y * r.line_stride + (from - at) * r.pixel_stride, r.pixel_stride);
         }
 }
