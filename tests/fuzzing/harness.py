@@ -71,7 +71,13 @@ _LOW_THRESHOLDS = {
     few_columns: {"_TASK_ELEMENTS": 512},
     few_rows: {"_MIN_ELEMENTS": 512, "LONG_SUM": 64, "_LONG_DOT": 128},
     winograd_sequences: {"_MIN_CHANNELS": 16, "_TILES_PER_FETCH": (1, 1)},
-    winograd: {"_MIN_TILES": 4, "_MIN_TILES_IF_PREPARED": 4, "_TASK_PRODUCTS": 512, "LONG_SUM": 1},
+    winograd: {
+        "_MIN_TILES": 4,
+        "_MIN_TILES_IF_PREPARED": 4,
+        "_TASK_PRODUCTS": 512,
+        "LONG_SUM": 1,
+        "MAX_BLOCK_TILES": 7,
+    },
 }
 
 
